@@ -14,7 +14,6 @@ use futures_lite::FutureExt;
 use super::auth;
 use super::connection::ClientConnection;
 use super::fetch_wakers::{FetchWaker, WokenSlots};
-use super::limits::MemoryCharge;
 use super::shard::Shard;
 use super::view::Route;
 use crate::coordinator::share::{AckError, Acknowledgement, Holder, ShareKey};
@@ -25,8 +24,8 @@ use crate::security::acl::Operation;
 
 pub const OPENING_EPOCH: i32 = 0;
 pub const CLOSING_EPOCH: i32 = -1;
-/// For each partition, in this session and among its share partition's holders.
-const BYTES_PER_PARTITION: usize = 256;
+/// Here and among the share partition's holders, with a part of the share partition itself.
+const BYTES_PER_PARTITION: usize = 512;
 
 pub type Fetched = Result<ShareRead<SharedFile>, ErrorCode>;
 
@@ -72,8 +71,35 @@ impl ShareSessions {
         Ok(session)
     }
 
-    pub fn close(&mut self, group: &str, member: &str) {
+    /// Changes the partitions of an open session. If the connection's sessions then exceed the memory
+    /// budget, they all end.
+    pub fn update(
+        &mut self,
+        connection: &ClientConnection,
+        (group, member): (&str, &str),
+        added: impl Iterator<Item = PartitionId>,
+        forgotten: BTreeSet<PartitionId>,
+    ) -> Result<&mut ShareSession, ErrorCode> {
+        let key = (group.into(), member.into());
+        if let Some(session) = self.0.get_mut(&key) {
+            session.update(added, forgotten);
+        }
+        if !self.try_keep(connection) {
+            self.0.clear();
+        }
+        (self.0.get_mut(&key)).ok_or(ErrorCode::ShareSessionLimitReached)
+    }
+
+    pub fn close(&mut self, connection: &ClientConnection, group: &str, member: &str) {
         self.0.remove(&(group.into(), member.into()));
+        if !self.try_keep(connection) {
+            self.0.clear();
+        }
+    }
+
+    fn try_keep(&self, connection: &ClientConnection) -> bool {
+        let sizes = self.0.values().map(ShareSession::size_bytes);
+        connection.memory.try_keep_share_sessions(sizes.sum())
     }
 }
 
@@ -90,7 +116,6 @@ pub struct ShareSession {
     waiting: BTreeMap<usize, Route>,
     woken: Rc<WokenSlots>,
     waker_key: usize,
-    charge: MemoryCharge,
 }
 
 impl ShareSession {
@@ -107,7 +132,6 @@ impl ShareSession {
             .try_update(Relaxed, Relaxed, admit);
         admitted.map_err(|_| ErrorCode::ShareSessionLimitReached)?;
         Ok(Self {
-            charge: connection.memory.charge(size_of::<Self>() + group.len()),
             group,
             holder: Holder {
                 member,
@@ -123,7 +147,7 @@ impl ShareSession {
         })
     }
 
-    pub fn update(
+    fn update(
         &mut self,
         added: impl Iterator<Item = PartitionId>,
         forgotten: BTreeSet<PartitionId>,
@@ -134,8 +158,12 @@ impl ShareSession {
             !forgotten.contains(id)
         });
         self.partitions.extend(added.difference(&forgotten));
+    }
+
+    fn size_bytes(&self) -> usize {
         let count = self.partitions.len() + self.used.len();
-        (self.charge).set(size_of::<Self>() + self.group.len() + count * BYTES_PER_PARTITION);
+        let names_bytes = self.group.len() + self.holder.member.len();
+        size_of::<Self>() + names_bytes + count * BYTES_PER_PARTITION
     }
 
     fn key(&self, partition: PartitionId) -> ShareKey {

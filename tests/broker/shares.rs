@@ -7,8 +7,8 @@ use kafka_protocol::messages::share_fetch_request::{
     AcknowledgementBatch, FetchPartition, FetchTopic,
 };
 use kafka_protocol::messages::{
-    EnvelopeRequest, FindCoordinatorRequest, GroupId, ShareFetchRequest, ShareFetchResponse,
-    ShareGroupHeartbeatRequest,
+    DeleteGroupsRequest, EnvelopeRequest, FindCoordinatorRequest, GroupId, ShareFetchRequest,
+    ShareFetchResponse, ShareGroupHeartbeatRequest,
 };
 use uuid::Uuid;
 
@@ -177,6 +177,38 @@ fn sessions_are_limited_and_bad_calls_between_brokers_are_refused() {
         .client()
         .call(0, &message!(EnvelopeRequest; request_data: "[1]".into()));
     assert_eq!(error_of(reply.error_code), Some(InvalidRequest));
+}
+
+#[test]
+fn a_session_beyond_the_memory_budget_is_refused_and_blocks_nobody() {
+    let (broker, topic) = start(&[("memory.budget.bytes", "67108864")]);
+    let mut greedy = Member::new(broker.client(), "a", topic);
+    let mut request = greedy.request(0, Vec::new()).with_max_wait_ms(0);
+    let partitions = (0..10_000).map(|index| message!(FetchPartition; partition_index: index));
+    request.topics[0].partitions = partitions.collect();
+    let refusal = error_of(greedy.client.call(2, &request).error_code);
+    assert_eq!(refusal, Some(ShareSessionLimitReached));
+    broker.client().append("t", 0, numbers(1));
+    let mut modest = Member::new(broker.client(), "b", topic);
+    assert_eq!(modest.take(1), [(0..=0, 1)]);
+}
+
+#[test]
+fn a_session_that_outlasts_its_group_does_not_pass_its_progress_to_the_next() {
+    let (broker, topic) = start(&[]);
+    let client = &mut broker.client();
+    client.append("t", 0, numbers(4));
+    let mut hung = Member::new(broker.client(), "a", topic);
+    assert_eq!(hung.take(4), [(0..=3, 1)]);
+    assert_eq!(hung.settle(0..=3, &[ACCEPT]), None);
+    let leave = message!(ShareGroupHeartbeatRequest;
+        group_id: GroupId(text("g")), member_id: text("joined"), member_epoch: -1);
+    assert_eq!(client.call(1, &leave).error_code, 0);
+    let delete = message!(DeleteGroupsRequest; groups_names: vec![GroupId(text("g"))]);
+    assert_eq!(client.call(2, &delete).results[0].error_code, 0);
+    join(|| broker.client());
+    let mut next = Member::new(broker.client(), "b", topic);
+    assert_eq!(next.take(4), [(0..=3, 1)]);
 }
 
 #[test]

@@ -198,6 +198,10 @@ impl ShareCoordinator {
         new: ShareState,
         now: Now<'_>,
     ) -> Result<Vec<StateBatch>, ErrorCode> {
+        // No leader has loaded this state, so the writer has that of a deleted group of the same name.
+        if (self.entries.get(key)).is_some_and(|it| it.stored.state.leader_epoch.0 < 0) {
+            return Err(ErrorCode::FencedStateEpoch);
+        }
         let state = self.renew(key, new.leader_epoch, now)?;
         if new.state_epoch != state.state_epoch {
             return Err(ErrorCode::FencedStateEpoch);
@@ -306,9 +310,12 @@ impl StateMachine for ShareCoordinator {
         self.max_batch_bytes = max_batch_bytes;
     }
 
-    /// The last coordinator may just have given out leases.
+    /// The last coordinator may just have given out leases, also to leaders that it had fenced since.
     fn start(&mut self, now: Now<'_>) {
-        (self.entries.values_mut()).for_each(|entry| entry.leased_ms = now.monotonic_ms);
+        for entry in self.entries.values_mut() {
+            entry.leased_ms = now.monotonic_ms;
+            entry.contested_until_ms = now.monotonic_ms + LEASE_MS + LEASE_MARGIN_MS;
+        }
         self.next_prune_ms = now.monotonic_ms + self.prune_interval_ms;
     }
 

@@ -17,6 +17,8 @@ const ACCEPT: i8 = 1;
 const RELEASE: i8 = 2;
 const REJECT: i8 = 3;
 const RENEW: i8 = 4;
+/// How far the rest of one batch may go beyond the limit on locks. Each record can need a span.
+const MAX_OVERRUN: i64 = 10_000;
 
 /// A stored batch, as far as deliveries depend on it.
 #[derive(Clone, Debug)]
@@ -65,10 +67,16 @@ impl Acknowledgement {
         Ok(())
     }
 
-    fn runs(&self) -> impl Iterator<Item = (Range<Offset>, i8)> {
-        let mut next = self.first;
-        self.types.chunk_by(|a, b| a == b).map(move |run| {
-            let end = if self.types.len() == 1 {
+    /// The runs of one type, without the offsets below `start`.
+    fn runs_from(&self, start: Offset) -> impl Iterator<Item = (Range<Offset>, i8)> {
+        let mut next = self.first.max(start);
+        let types = match &self.types[..] {
+            _ if next > self.last => &[],
+            one @ [_] => one,
+            each => &each[(next - self.first) as usize..],
+        };
+        types.chunk_by(|a, b| a == b).map(move |run| {
+            let end = if types.len() == 1 {
                 self.last + 1
             } else {
                 next + run.len() as i64
@@ -247,7 +255,7 @@ impl SharePartition {
             self.spans.extend_to(if is_exact {
                 batch.end.min(end + room.min(left))
             } else {
-                batch.end
+                batch.end.min(end + room + MAX_OVERRUN)
             });
         }
         // A record that keeps failing is sent with ever fewer others, so as not to take them along.
@@ -360,8 +368,11 @@ impl SharePartition {
                 }
             }
         }
-        let until_ms = now_ms + i64::from(self.config.lock_duration_ms);
-        for (offsets, kind) in all.iter().flat_map(Acknowledgement::runs) {
+        let (start, until_ms) = (
+            self.spans.start(),
+            now_ms + i64::from(self.config.lock_duration_ms),
+        );
+        for (offsets, kind) in all.iter().flat_map(|it| it.runs_from(start)) {
             let state = match kind {
                 GAP => Archived,
                 ACCEPT => Acknowledged,

@@ -1,10 +1,13 @@
 use std::ops::Range;
 
+use super::record::Snapshot;
 use super::state::DeliveryState::*;
 use super::state::StateBatch;
 use super::*;
 use crate::config::{BrokerConfig, Overrides, ShareConfig};
-use crate::protocol::{ErrorCode, Offset};
+use crate::coordinator::StateMachine;
+use crate::coordinator::fuzz::{TOPIC, moments};
+use crate::protocol::{ErrorCode, LeaderEpoch, Offset, PartitionId};
 
 fn offsets(range: Range<i64>) -> Range<Offset> {
     Offset(range.start)..Offset(range.end)
@@ -76,6 +79,65 @@ fn only_the_exact_mode_splits_a_batch_and_one_slow_record_bounds_the_rest() {
     assert_eq!(ack(share, "a", 0..3, &[1, 2, 3]), Ok(()));
     assert_eq!(share.take_changes().start, Offset(1));
     assert_eq!(take(share, "b", 500, false), [(1..2, 2)]);
+}
+
+#[test]
+fn a_huge_batch_is_split_and_types_below_the_start_are_passed_over() {
+    let share = &mut partition(&[("share.partition.max.record.locks", "100")]);
+    let batch = LogBatch {
+        offsets: offsets(0..1_000_000),
+        is_deliverable: true,
+    };
+    let limits = AcquireLimits {
+        max_records: 1,
+        batch_size: 500,
+        is_exact: false,
+    };
+    let (acquired, _) = share.acquire(&holder("a"), Offset(0), &[batch], limits, 0);
+    assert_eq!(acquired[0].offsets, offsets(0..10_100));
+    assert_eq!(ack(share, "a", 0..2, &[1]), Ok(()));
+    assert_eq!(ack(share, "a", 0..4, &[2, 2, 1, 2]), Ok(()));
+    assert_eq!(share.next_acquirable(Offset(1000)), Some(Offset(3)));
+}
+
+#[test]
+fn a_new_coordinator_waits_out_the_lease_of_a_leader_that_its_predecessor_had_fenced() {
+    let (partition, now) = (
+        PartitionId {
+            topic: TOPIC.0,
+            index: 0,
+        },
+        moments()[0],
+    );
+    let key = ShareKey {
+        group: "g".into(),
+        partition,
+    };
+    let leader_epoch = LeaderEpoch(5);
+    let state = ShareState {
+        leader_epoch,
+        ..ShareState::starting_at(1, Offset(0))
+    };
+    let record = record::encode(
+        &key,
+        &Snapshot {
+            epoch: 0,
+            created_ms: 0,
+            state,
+        },
+        None,
+        0,
+    );
+    let mut coordinator = ShareCoordinator::new(&BrokerConfig::default(), LeaderEpoch(0), 0);
+    coordinator
+        .replay(&record.key, record.value.as_deref())
+        .unwrap();
+    coordinator.start(now);
+    let (reply, _loaded) = tokio::sync::oneshot::channel();
+    coordinator.handle(key, StateCall::Load { leader_epoch }, reply, now);
+    coordinator.take_batch().unwrap();
+    coordinator.batch_ended(Ok(()), now);
+    assert_eq!(coordinator.deadline_ms() - now.monotonic_ms, 1100);
 }
 
 #[test]

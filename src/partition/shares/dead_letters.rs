@@ -66,6 +66,10 @@ async fn write<E: Environment>(
     config: &ShareConfig,
     letter: &mut DeadLetter,
 ) -> Result<(), Failure> {
+    // A deposed leader would report records that its successor has delivered.
+    if !host.store().await {
+        return Err(Failure::Transient);
+    }
     let (target, max_bytes) = find_target(host, config).await?;
     let batch = build(host, config, letter, max_bytes.min(MAX_BYTES)).await?;
     let call = LeaderCall::DeadLetters(STANDARD.encode(batch.finish()));

@@ -21,6 +21,9 @@ use crate::runtime::{Semaphore, Sender, Signal, oneshot};
 use crate::safety_rule::SafetyRule;
 use crate::storage::{FileRange, Log, ReadError};
 
+/// In a long run of aborted records, a fetch then looks at its deadline and its other partitions.
+const MAX_READS_PER_TURN: usize = 64;
+
 /// What one ShareFetch may still take.
 #[derive(Clone, Copy, Debug)]
 pub struct ShareFetch {
@@ -66,6 +69,8 @@ pub struct ShareHost<E: Environment> {
     /// By the steady clock, when another leader may have taken over.
     pub(super) lease_end_ms: Cell<i64>,
     pub(super) wants_lease: Cell<bool>,
+    /// The last write left little or nothing of its lease.
+    pub(super) is_slow: Cell<bool>,
     /// The share sessions that have fetched from it.
     pub(super) holders: RefCell<BTreeSet<Holder>>,
     /// Fetches are woken one at a time, longest waiting first, and each wakes the next if it leaves
@@ -91,6 +96,7 @@ impl<E: Environment> ShareHost<E> {
             refusal: Cell::new(None),
             lease_end_ms: Cell::new(i64::MIN),
             wants_lease: Cell::new(false),
+            is_slow: Cell::new(false),
             holders: RefCell::default(),
             waiters: RefCell::default(),
             unstored: RefCell::default(),
@@ -147,12 +153,29 @@ impl<E: Environment> ShareHost<E> {
         machine.follow_log_start(self.log.log_start());
         let end = self.readable_end(machine);
         let first = machine.next_acquirable(end)?;
-        if !self.has_lease() {
-            self.wants_lease.set(true);
-            self.changed.notify();
+        if !self.has_lease() && !self.is_slow.get() {
+            self.ask_for_lease();
             return None;
         }
         Some(first..end)
+    }
+
+    fn ask_for_lease(&self) {
+        self.wants_lease.set(true);
+        self.changed.notify();
+    }
+
+    /// Where writes are too slow for a lease, a fetch waits for one that is sent after it has come.
+    /// Its success shows that no successor had answered an acknowledgement by then.
+    async fn confirm_without_lease(&self) -> bool {
+        let has_records = || {
+            let mut machine = self.machine.borrow_mut();
+            machine
+                .as_mut()
+                .and_then(|it| self.acquirable(it))
+                .is_some()
+        };
+        self.is_slow.get() && !self.has_lease() && has_records() && self.store().await
     }
 
     /// Every event reaches the machine through here. `None` if it is not loaded.
@@ -173,10 +196,12 @@ impl<E: Environment> ShareHost<E> {
         Some(result)
     }
 
-    /// It stays loaded until each holder is released.
+    /// It stays loaded until each holder is released. A new holder causes a write, which is fenced if
+    /// the group was reset or deleted while it had no members.
     pub(in crate::partition) fn admit(&self, holder: &Holder) {
         if !self.holders.borrow().contains(holder) {
             self.holders.borrow_mut().insert(holder.clone());
+            self.ask_for_lease();
         }
     }
 
@@ -190,8 +215,11 @@ impl<E: Environment> ShareHost<E> {
     ) -> Result<Option<ShareRead<FileOf<E>>>, ErrorCode> {
         self.waiters.borrow_mut().retain(|it| *it != waker);
         let is_released = || !self.holders.borrow().contains(holder);
+        // One such wait is enough for a response.
+        let is_confirmed = fetch.is_first && self.confirm_without_lease().await;
+        let may_deliver = || is_confirmed || self.has_lease();
         let _reading = self.reading.acquire(1).await;
-        loop {
+        for _ in 0..MAX_READS_PER_TURN {
             if let Some(code) = self.refusal.get() {
                 return Err(code);
             }
@@ -200,7 +228,8 @@ impl<E: Environment> ShareHost<E> {
             }
             let found = (self.machine.borrow_mut().as_mut())
                 .and_then(|it| Some((self.acquirable(it)?, it.config.read_committed)));
-            let Some((offsets, read_committed)) = found else {
+            let Some((offsets, read_committed)) = found.clone().filter(|_| may_deliver()) else {
+                found.inspect(|_| self.ask_for_lease());
                 self.waiters.borrow_mut().push_back(waker);
                 return Ok(None);
             };
@@ -216,8 +245,14 @@ impl<E: Environment> ShareHost<E> {
                     continue;
                 }
                 Err(ReadError::OutOfRange) if offsets.start < self.log.log_start() => continue,
-                Ok(None) => return Ok(None),
-                Err(error) => return Err(read_failed(&self.partition, &error)),
+                Ok(None) => {
+                    self.waiters.borrow_mut().push_back(waker);
+                    return Ok(None);
+                }
+                Err(error) => {
+                    self.step(|_| ());
+                    return Err(read_failed(&self.partition, &error));
+                }
             };
             if listed
                 .first()
@@ -226,7 +261,7 @@ impl<E: Environment> ShareHost<E> {
                 self.step(|_| ());
                 return Ok(None);
             }
-            if !self.is_current() || !self.has_lease() || is_released() {
+            if !self.is_current() || !may_deliver() || is_released() {
                 continue;
             }
             let batches = Vec::from_iter(listed.iter().map(|it| LogBatch {
@@ -264,6 +299,8 @@ impl<E: Environment> ShareHost<E> {
             }
             self.partition.env().yield_if_needed().await;
         }
+        self.partition.env().wake(waker);
+        Ok(None)
     }
 
     /// The fetch has ended. If it was woken, another gets its turn.
@@ -297,6 +334,17 @@ impl<E: Environment> ShareHost<E> {
                 .await
                 .unwrap_or(Err(ErrorCode::NotLeaderOrFollower))?)
         }
+    }
+
+    /// False if the changes so far could not be stored.
+    pub(super) async fn store(&self) -> bool {
+        if !self.is_current() {
+            return false;
+        }
+        let (reply, stored) = oneshot();
+        self.unstored.borrow_mut().push(reply);
+        self.changed.notify();
+        stored.await == Some(Ok(()))
     }
 
     /// The holder's share session has ended, and its records become available.

@@ -70,8 +70,11 @@ async fn load<E: Environment>(host: &ShareHost<E>) -> Option<SharePartition> {
         if host.refusal.replace(refusal) != refusal {
             host.wake_all();
         }
-        let unused = host.changed.wait_until(|| host.holders.borrow().is_empty());
-        unused.or(context.env.sleep(backoff)).await;
+        // After a refusal, only a further fetch is a reason to ask again.
+        if refusal.is_some() {
+            host.holders.take();
+        }
+        context.env.sleep(backoff).await;
         if host.holders.borrow().is_empty() {
             return None;
         }
@@ -151,6 +154,7 @@ async fn store_changes<E: Environment>(host: &ShareHost<E>) -> ErrorCode {
                         "cannot store a share group's progress in {}: {code}",
                         host.partition
                     );
+                    host.is_slow.set(false);
                     let all = waiting.drain(..).chain(host.unstored.take());
                     all.for_each(|reply| reply.send(Err(ErrorCode::CoordinatorNotAvailable)));
                 }
@@ -159,6 +163,7 @@ async fn store_changes<E: Environment>(host: &ShareHost<E>) -> ErrorCode {
             env.sleep(backoff).await;
             backoff = (backoff * 2).min(MAX_BACKOFF);
         };
+        host.is_slow.set(env.steady_ms() >= sent_ms + LEASE_MS / 2);
         host.lease_end_ms.set(sent_ms + LEASE_MS);
         host.wants_lease.set(false);
         waiting.into_iter().for_each(|reply| reply.send(Ok(())));

@@ -112,7 +112,7 @@ pub(super) async fn answer_acknowledge(
         let session = sessions.resume(group, member, epoch)?;
         let stored = acknowledge(session, connection, all, request.is_renew_ack);
         if epoch == CLOSING_EPOCH {
-            sessions.close(group, member);
+            sessions.close(connection, group, member);
         }
         Ok((
             stored.await,
@@ -213,22 +213,24 @@ async fn serve(
         .session_end
         .get()
         .map_or(deadline, |end| end.min(deadline));
-    let session = match epoch {
+    let found = match epoch {
         OPENING_EPOCH => sessions.open(connection, group, member),
         epoch => sessions.resume(group, member, epoch),
     };
-    if matches!(session, Err(ErrorCode::ShareSessionLimitReached)) {
-        // Clients ask again at once.
-        futures_lite::future::or(runtime::sleep_until(deadline), connection.stream.hung_up()).await;
-    }
-    let session = session?;
     let forgotten = request.forgotten_topics_data.iter().flat_map(|it| {
         let topic = TopicId(it.topic_id);
         it.partitions
             .iter()
             .map(move |&index| PartitionId { topic, index })
     });
-    session.update(all.keys().copied(), BTreeSet::from_iter(forgotten));
+    let (added, forgotten) = (all.keys().copied(), BTreeSet::from_iter(forgotten));
+    let session = (found.map(drop))
+        .and_then(|()| sessions.update(connection, (group, member), added, forgotten));
+    if matches!(session, Err(ErrorCode::ShareSessionLimitReached)) {
+        // Clients ask again at once.
+        futures_lite::future::or(runtime::sleep_until(deadline), connection.stream.hung_up()).await;
+    }
+    let session = session?;
     let listed = Vec::from_iter(all.keys().copied().filter(|_| epoch == OPENING_EPOCH));
     all.retain(|_, batches| !batches.is_empty());
     let stored = acknowledge(session, connection, all, request.is_renew_ack);
@@ -243,7 +245,7 @@ async fn serve(
     };
     let mut fetched = Vec::new();
     if epoch == CLOSING_EPOCH {
-        sessions.close(group, member);
+        sessions.close(connection, group, member);
     } else if !fetch.is_spent() {
         fetched = session.fetch(connection, fetch, deadline).await;
     }

@@ -31,6 +31,7 @@ pub struct ConnectionMemory {
     pub is_sending: Cell<bool>,
     pub(super) waits_for_buffer: Cell<bool>,
     session_bytes: Cell<usize>,
+    share_session_bytes: Cell<usize>,
     pub(super) work_bytes: Cell<usize>,
     pub(super) work_progress: Cell<Option<TransferProgress>>,
     /// The receive and the send in progress.
@@ -50,6 +51,7 @@ impl ConnectionMemory {
             is_sending: Cell::new(false),
             waits_for_buffer: Cell::new(false),
             session_bytes: Cell::new(0),
+            share_session_bytes: Cell::new(0),
             work_bytes: Cell::new(0),
             work_progress: Cell::new(None),
             transfers: Default::default(),
@@ -130,13 +132,22 @@ impl ConnectionMemory {
     /// Reserves `bytes` for the connection's fetch sessions. On failure the reservation drops to
     /// zero, and the caller must drop the sessions.
     pub fn try_keep_session(&self, bytes: usize) -> bool {
+        self.try_keep(&self.session_bytes, bytes)
+    }
+
+    /// The same for its share sessions.
+    pub fn try_keep_share_sessions(&self, bytes: usize) -> bool {
+        self.try_keep(&self.share_session_bytes, bytes)
+    }
+
+    fn try_keep(&self, kept: &Cell<usize>, bytes: usize) -> bool {
         let is_peer = self.is_peer.get();
         let all = &self.memory.session_bytes[usize::from(is_peer)];
         let factor = if is_peer { PEERS_SESSION_FACTOR } else { 1 };
-        let others = all.get() - self.session_bytes.get();
+        let others = all.get() - kept.get();
         let may = others + bytes <= factor * self.memory.budget.session_bytes;
-        self.session_bytes.set(if may { bytes } else { 0 });
-        all.set(others + self.session_bytes.get());
+        kept.set(if may { bytes } else { 0 });
+        all.set(others + kept.get());
         may
     }
 
@@ -149,6 +160,7 @@ impl ConnectionMemory {
 impl Drop for ConnectionMemory {
     fn drop(&mut self) {
         self.try_keep_session(0);
+        self.try_keep_share_sessions(0);
         self.memory.connections.borrow_mut().remove(self.key);
     }
 }

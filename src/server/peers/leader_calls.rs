@@ -19,8 +19,10 @@ impl PeerItem for (PartitionId, LeaderCall) {
 
     fn weight(&self) -> usize {
         match &self.1 {
-            LeaderCall::State(_, StateCall::Write(state)) => 1 + state.batches.len(),
-            LeaderCall::State(..) => 16,
+            LeaderCall::State(key, StateCall::Write(state)) => {
+                1 + key.group.len() / 128 + state.batches.len()
+            }
+            LeaderCall::State(key, _) => 16 + key.group.len() / 128,
             LeaderCall::DeadLetters(text) => 1 + text.len() / 128,
         }
     }

@@ -24,6 +24,7 @@ pub use self::verification::TxnVerification;
 use super::limits::BufferPool;
 use super::node::Node;
 use super::view::CurrentView;
+use crate::coordinator::share::StateCall;
 use crate::coordinator::transaction::TopicPartitionSet;
 use crate::partition::{LeaderCall, LeaderReply};
 use crate::protocol::batch::Marker;
@@ -34,6 +35,8 @@ pub struct Peers {
     connector: Rc<PeerConnector>,
     verifications: BatchQueues<(TxnVerification, TopicPartitionSet)>,
     markers: BatchQueues<(Marker, TopicPartitionSet)>,
+    /// Apart from the other calls, which can take longer than a lease lasts.
+    share_writes: BatchQueues<(PartitionId, LeaderCall)>,
     leader_calls: BatchQueues<(PartitionId, LeaderCall)>,
     /// The connections of the last measurement of lag, kept for the next one.
     pub lag_connections: RefCell<HashMap<NodeId, PeerConnection>>,
@@ -49,6 +52,7 @@ impl Peers {
             }),
             verifications: BatchQueues::default(),
             markers: BatchQueues::default(),
+            share_writes: BatchQueues::default(),
             leader_calls: BatchQueues::default(),
             lag_connections: RefCell::default(),
         }
@@ -90,8 +94,10 @@ impl Peers {
         id: PartitionId,
         call: LeaderCall,
     ) -> LeaderReply {
-        self.leader_calls
-            .send(&self.connector, leader, (id, call))
-            .await?
+        let queues = match call {
+            LeaderCall::State(_, StateCall::Write(_)) => &self.share_writes,
+            _ => &self.leader_calls,
+        };
+        queues.send(&self.connector, leader, (id, call)).await?
     }
 }

@@ -223,7 +223,7 @@ pub fn rows(world: &World) -> Vec<Row<'_>> {
     let parts = [
         records(world),
         groups(world),
-        share_groups(),
+        share_groups(world),
         topics(world),
         cluster(),
         transactions(world),
@@ -303,12 +303,15 @@ fn groups(world: &World) -> Vec<Row<'_>> {
 }
 
 #[rustfmt::skip]
-fn share_groups() -> Vec<Row<'static>> {
+fn share_groups(world: &World) -> Vec<Row<'_>> {
     let (queue, workers) = (group("queue"), group("workers"));
     vec![
         row(&[(Read, queue), (Read, T)], |_| reset_share_group("queue", 1)),
         row(&[(Describe, queue), (Describe, T)], |_| share_offsets(Some(vec![
             message!(DescribeShareGroupOffsetsRequestTopic; topic_name: t(), partitions: vec![0])]))).reveals("start_offset: 1"),
+        row(&[(Read, queue), (Read, T)], |_| message!(ShareFetchRequest; group_id: Some(id("queue")), member_id: Some(text("m")),
+            max_records: 1, batch_size: 1, topics: vec![
+                message!(share_fetch_request::FetchTopic; topic_id: world.topic_id, partitions: vec![Default::default()])])),
         row(&[(Delete, queue), (Read, T)], |_| message!(DeleteShareGroupOffsetsRequest; group_id: id("queue"), topics: vec![
             message!(DeleteShareGroupOffsetsRequestTopic; topic_name: t())])),
         row(&[(Read, workers), (Describe, T)], |_| message!(ShareGroupHeartbeatRequest;
@@ -372,8 +375,6 @@ fn cluster() -> Vec<Row<'static>> {
             message!(alter_replica_log_dirs_request::AlterReplicaLogDir; path: text("/none"), topics: vec![
                 message!(alter_replica_log_dirs_request::AlterReplicaLogDirTopic; name: t(), partitions: vec![0])])]))
             .then(LogDirNotFound),
-        row(&[(Read, G)], |_| message!(ShareFetchRequest; group_id: Some(GroupId(text("g"))), member_id: Some(text("m")), share_session_epoch: 1))
-            .then(ShareSessionNotFound),
         row(&[(Read, G)], |_| message!(ShareAcknowledgeRequest; group_id: Some(GroupId(text("g"))), member_id: Some(text("m")), share_session_epoch: 1))
             .then(ShareSessionNotFound),
         row(&[(Describe, C)], |_| message!(DescribeQuorumRequest; topics: vec![

@@ -28,7 +28,7 @@ impl Process {
             max_bytes: 400,
             is_first: true,
         };
-        let asked = vec![(key.clone(), waker)];
+        let (asked, asked_ms) = (vec![(key.clone(), waker)], self.executor.now_ms());
         let read = partition::acquire(manager, asked, holder.clone(), fetch)
             .await
             .remove(0)?;
@@ -41,7 +41,13 @@ impl Process {
                 &mut sim.oracle.deliveries[partition],
                 self.executor.now_ms(),
             );
-            deliveries.note_acquired(self.id, Rc::downgrade(&host), &holder, &acquired, now_ms);
+            deliveries.note_acquired(
+                self.id,
+                Rc::downgrade(&host),
+                &holder,
+                &acquired,
+                (asked_ms, now_ms),
+            );
             (sim.progress)
                 .note([Step::Delivered, Step::Redelivered][usize::from(acquired.deliveries > 1)]);
             held.push(acquired.offsets);
@@ -61,7 +67,7 @@ impl Process {
         let stored = partition::acknowledge(manager, &key, &holder.member, &all).await;
         stored.map_err(|error| error.0)?;
         let sim = &mut *sim.borrow_mut();
-        sim.oracle.deliveries[partition].note_answered(&all);
+        sim.oracle.deliveries[partition].note_answered(&all, self.executor.now_ms());
         sim.progress.note(Step::Settled);
         Ok(Answer::Done)
     }

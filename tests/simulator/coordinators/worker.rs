@@ -126,8 +126,8 @@ impl Worker {
 pub struct Deliveries {
     /// A member has accepted or rejected them, or they have had their last delivery.
     finished: BTreeSet<Offset>,
-    /// Those whose acceptance or rejection has been answered.
-    answered: BTreeSet<Offset>,
+    /// Those whose acceptance or rejection has been answered, and when.
+    answered: BTreeMap<Offset, i64>,
     /// For each broker, the share partition that it last delivered from, and its locks with their ends.
     locks: BTreeMap<NodeId, (Weak<dyn Any>, Locks)>,
     violation: Option<Violation>,
@@ -146,7 +146,7 @@ impl Deliveries {
         host: Weak<dyn Any>,
         holder: &Holder,
         acquired: &Acquired,
-        now_ms: i64,
+        (asked_ms, now_ms): (i64, i64),
     ) {
         use Invariant::{Ownership, Queue};
         let (known, locks) = self
@@ -160,7 +160,7 @@ impl Deliveries {
             let other = locks.insert(offset, (holder.clone(), now_ms + LOCK_MS));
             let problem = match other.filter(|(_, until_ms)| now_ms < *until_ms) {
                 Some((other, _)) => Some((Ownership, format!("which {} holds", other.member))),
-                None if self.answered.contains(&offset) => {
+                None if self.answered.get(&offset).is_some_and(|&ms| ms <= asked_ms) => {
                     Some((Queue, "after its acknowledgement".into()))
                 }
                 None => (acquired.deliveries > DELIVERY_LIMIT).then(|| (Queue, "too often".into())),
@@ -187,8 +187,10 @@ impl Deliveries {
         }
     }
 
-    pub fn note_answered(&mut self, all: &[Acknowledgement]) {
-        (self.answered).extend(each(all).filter(|it| it.1 != RELEASE).map(|it| it.0));
+    pub fn note_answered(&mut self, all: &[Acknowledgement], now_ms: i64) {
+        for (offset, _) in each(all).filter(|it| it.1 != RELEASE) {
+            self.answered.entry(offset).or_insert(now_ms);
+        }
     }
 
     pub fn note_released(&mut self, node: NodeId, holder: &Holder) {
