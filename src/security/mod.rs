@@ -19,7 +19,6 @@ pub mod tls;
 pub use client::ClientSecurity;
 pub use listener::{
     Identity, Listener, ListenerSettings, Listeners, MechanismSettings, NodeAccess, NodeLogin,
-    Session,
 };
 pub use principal::Principal;
 pub use settings::{

@@ -90,6 +90,8 @@ pub struct Plan {
     pub duplicated: u32,
     pub slow_syncs: u32,
     pub producer_restarts: u32,
+    /// The chance that a share coordinator's answer takes longer than a lease lasts.
+    pub late_leases: u32,
     pub longest_fault_gap_ms: i64,
     pub faults: Vec<Fault>,
 }
@@ -148,6 +150,7 @@ impl Plan {
             duplicated: pick(rng, &[0, 10, 60]),
             slow_syncs: pick(rng, &[0, 10, 50]),
             producer_restarts: pick(rng, &[0, 30, 300]),
+            late_leases: 0,
             longest_fault_gap_ms: pick(rng, &[500, 1_200, 2_000]),
             faults,
         };
@@ -168,6 +171,7 @@ impl Plan {
             (plan.partitions, plan.cleanup) = (coordinators::SHARE_STATE + 1, Cleanup::None);
             plan.faults.retain(|it| !it.damages_files());
             plan.faults.push(Fault::Crash(Crash::Kill));
+            plan.late_leases = pick(rng, &[0, 0, 1000]);
         }
         plan
     }

@@ -36,7 +36,7 @@ steps! {
     directories:
         DirectoryHarmed Moved Rebuilt;
     queues:
-        Delivered Redelivered Settled WorkerKilled;
+        Delivered DeliveredWithoutLease Redelivered Settled WorkerKilled;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -38,10 +38,6 @@ impl<E: Environment> Shares<E> {
             .cloned()
     }
 
-    pub fn count(&self) -> usize {
-        self.0.borrow().len()
-    }
-
     /// Fails unless this broker leads the partition.
     pub(super) fn get_or_load(
         &self,

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use futures_lite::{FutureExt, future};
 use futures_util::future::join_all;
 use hayase::clock::Time;
+use hayase::coordinator::share::LEASE_MS;
 use hayase::coordinator::transaction::TopicPartitionSet;
 use hayase::metadata::{ClusterImage, Command, ImageVersion, Outcome};
 use hayase::partition::{
@@ -264,10 +265,17 @@ impl Environment for SimEnvironment {
         let leader = process
             .leader_of(partition)
             .ok_or(ErrorCode::LeaderNotAvailable)?;
-        match process
+        let answer = process
             .call_node(leader, partition, Call::Leader(call))
-            .await?
-        {
+            .await?;
+        let is_late = {
+            let sim = &mut *process.machine.sim.borrow_mut();
+            sim.chance(sim.plan.late_leases)
+        };
+        if is_late {
+            process.executor.sleep(LEASE_MS + 100).await;
+        }
+        match answer {
             coordinators::Answer::State(state) => Ok(state),
             other => unreachable!("{other:?}"),
         }

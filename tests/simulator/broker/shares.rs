@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::rc::Rc;
 
-use hayase::coordinator::share::{Acknowledgement, AcquireLimits, Holder};
+use hayase::coordinator::share::{Acknowledgement, AcquireLimits, Holder, LEASE_MS};
 use hayase::partition::{self, ShareFetch};
 
 use super::Process;
@@ -50,6 +50,9 @@ impl Process {
             );
             (sim.progress)
                 .note([Step::Delivered, Step::Redelivered][usize::from(acquired.deliveries > 1)]);
+            if now_ms - asked_ms > LEASE_MS {
+                sim.progress.note(Step::DeliveredWithoutLease);
+            }
             held.push(acquired.offsets);
         }
         Ok(Answer::Acquired(held))
