@@ -7,12 +7,14 @@ use std::rc::Rc;
 use kafka_protocol::protocol::StrBytes;
 
 use super::RequestContext;
-use crate::coordinator::TopicLookup;
 use crate::coordinator::group::{GroupError, GroupRequest, ShareReply, ShareRequest};
+use crate::coordinator::{TopicLookup, own};
 use crate::protocol::{ErrorCode, TopicId};
 use crate::security::acl::Operation;
 use crate::server::shard::Shard;
 use crate::server::{coordinators, share_state};
+
+type TopicOutcomes = BTreeMap<TopicId, Result<(), ErrorCode>>;
 
 pub(super) fn require_share_groups(cx: &RequestContext) -> Result<(), ErrorCode> {
     (cx.shard.image().has_share_groups().then_some(())).ok_or(ErrorCode::UnsupportedVersion)
@@ -47,7 +49,18 @@ pub(super) async fn delete_state(
     shard: &Rc<Shard>,
     group: &StrBytes,
     only: Option<BTreeSet<TopicId>>,
-) -> Result<BTreeMap<TopicId, Result<(), ErrorCode>>, GroupError> {
+) -> Result<TopicOutcomes, GroupError> {
+    // In a task of its own, so that the group stays locked to the end if the client disconnects.
+    let group = own(group);
+    let work = move |shard| async move { run_deletion(&shard, &group, only).await };
+    shard.call(shard.id, work).await
+}
+
+async fn run_deletion(
+    shard: &Rc<Shard>,
+    group: &StrBytes,
+    only: Option<BTreeSet<TopicId>>,
+) -> Result<TopicOutcomes, GroupError> {
     let change = ask(shard, group, |reply| {
         ShareRequest::BeginDeletion(only, reply)
     })
