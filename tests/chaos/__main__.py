@@ -1,11 +1,12 @@
 """Runs three brokers through faults under load, and checks that they kept every promise.
 
-The faults are shared between five runs, each on a new cluster:
+The faults are shared between six runs, each on a new cluster:
   defaults       default settings
   unsynced       a topic that opts out of syncs, and so no power cut on all nodes at once
   grown          a single broker that grows to three under load
   disks          brokers with several directories, of which one fails
   transactions   exactly-once copiers, which are also killed, frozen and have requests delayed
+  queue          the workers of a share group, which are also killed and frozen
 """
 
 import argparse
@@ -33,13 +34,16 @@ from .load import INTERVAL_MS, java_driver
 from .machine import make_switch
 from .pipeline import CLIENT_FAULTS, CarelessPipeline, Pipeline
 from .stage import Options, Stage
+from .workers import JAVA_WORKER, WORKER_FAULTS, CarelessQueue, Queue
 from .writers import UnsyncedWriters, Writers
 
 # The slowest comes first.
-RUNS = ["transactions", "disks", "defaults", "unsynced", "grown"]
+RUNS = ["transactions", "queue", "disks", "defaults", "unsynced", "grown"]
 STAGES: dict[str, type[Stage]] = {
     "transactions": Pipeline,
+    "queue": Queue,
     "disks": DiskWriters,
+    "careless-queue": CarelessQueue,
     "careless": CarelessPipeline,
     "unsynced": UnsyncedWriters,
 }
@@ -47,6 +51,7 @@ STAGES: dict[str, type[Stage]] = {
 PROOFS: list[tuple[str, Fault, set[str]]] = [
     ("unsynced", faults.cut_all_power, {"lost"}),
     ("careless", faults.kill_leader, {"duplicated", "lost", "hanging", "unstable"}),
+    ("careless-queue", faults.kill_leader, {"abandoned", "revived", "held twice"}),
 ]
 
 
@@ -61,7 +66,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--interval", type=int, default=INTERVAL_MS, metavar="MS", help="between a client's sends")
     cores = len(os.sched_getaffinity(0))
     add("--jobs", type=int, default=cores, metavar="N", help="runs at a time (default: one a core)")
-    kinds = [fault.__name__ for fault in faults.BROKER_FAULTS + CLIENT_FAULTS + DISK_FAULTS]
+    every_fault = faults.BROKER_FAULTS + CLIENT_FAULTS + WORKER_FAULTS + DISK_FAULTS
+    kinds = [fault.__name__ for fault in every_fault]
     add("--only", choices=kinds, action="append", metavar="FAULT", help=", ".join(kinds))
     add(
         "--prove-checker",
@@ -91,6 +97,8 @@ def plan(arguments: argparse.Namespace) -> Iterator[tuple[str, list[Fault]]]:
     kinds = {"transactions": for_brokers + for_clients, "unsynced": for_unsynced}
     kinds["disks"] = wanted(DISK_FAULTS + SHARED_FAULTS)
     disk_deck = deck(kinds["disks"])
+    for_workers = wanted(WORKER_FAULTS)
+    kinds["queue"], worker_deck = for_brokers + for_workers, deck(for_workers)
     runs = arguments.run or [name for name in RUNS if kinds.get(name, for_brokers)]
     for index, name in enumerate(runs[: arguments.faults]):
         if not kinds.get(name, for_brokers):
@@ -101,6 +109,8 @@ def plan(arguments: argparse.Namespace) -> Iterator[tuple[str, list[Fault]]]:
                 hand.append(faults.grow)
             elif name == "disks":
                 hand.append(next(disk_deck))
+            elif name == "queue" and for_workers and (turn % 3 == 0 or not for_brokers):
+                hand.append(next(worker_deck))
             elif name == "unsynced":
                 hand.append(next(kind for kind in broker_deck if kind in for_unsynced))
             elif name == "transactions" and turn % 10 == 2 and wanted([faults.cut_all_power]):
@@ -169,6 +179,7 @@ def perform_all(
 ) -> Iterator[tuple[int, Counter[str]]]:
     """In worker processes, since each run moves to a new network namespace."""
     java_driver()
+    java_driver(JAVA_WORKER)
     with multiprocessing.get_context("fork").Pool(
         min(arguments.jobs, len(runs)), leave_signals_to_parent
     ) as pool:

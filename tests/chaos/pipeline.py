@@ -18,13 +18,11 @@ from launcher.system import CACHE, Failure, run
 from . import faults, wire
 from .check import check_copies, check_replicas, intact_bytes, records, settle_transactions
 from .load import Transcript, java
-from .machine import CLIENTS
-from .proxy import END_TXN, PRODUCE, Proxy, Trap
-from .stage import BROKER_PORT, Machine, Stage
+from .proxy import END_TXN, PRODUCE, ProxiedStage, Trap
+from .stage import Machine, Stage
 
 INPUT, OUTPUT = "input", "output"
 PARTITIONS = 3
-PROXIED_PORT = 9094
 TRANSACTION_TIMEOUT_MS = 6000
 PACE_S = 0.1
 # The records in a transaction, and at the end, when what is left is copied in a hurry.
@@ -91,30 +89,20 @@ class Copier:
         return self.commits
 
 
-class Pipeline(Stage):
+class Pipeline(ProxiedStage):
     topic = OUTPUT
     isolation = "read_committed"
 
-    def front(self, node: Machine) -> wire.Address:
-        return CLIENTS, 9000 + node.id
-
     def settings(self, node: Machine) -> dict[str, str]:
-        direct = f"DIRECT://{node.network.host}:{BROKER_PORT}"
         return super().settings(node) | {
-            "listeners": f"{direct},PROXIED://{node.network.host}:{PROXIED_PORT}",
-            "advertised.listeners": "{},PROXIED://{}:{}".format(direct, *self.front(node)),
-            "listener.security.protocol.map": "DIRECT:PLAINTEXT,PROXIED:PLAINTEXT",
-            "inter.broker.listener.name": "DIRECT",
             # These two only save time.
             "transaction.state.log.num.partitions": "3",
             "transaction.abort.timed.out.transaction.cleanup.interval.ms": "500",
         }
 
     def start_load(self) -> None:
-        routes = {self.front(node): (node.network.host, PROXIED_PORT) for node in self.nodes}
-        self.proxy = Proxy(routes, self.stack)
+        bootstrap = self.start_proxy()
         self.proxy.pace_s = PACE_S
-        bootstrap = ",".join("{}:{}".format(*front) for front in routes)
         names = enumerate(["java", "librdkafka"])
         self.copiers = [Copier(name, index, bootstrap, self.home) for index, name in names]
         for copier in self.copiers:

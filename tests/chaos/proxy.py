@@ -1,4 +1,4 @@
-"""Stands between the clients and the brokers, and holds a request back when told to."""
+"""Stands between the clients and the brokers, to hold a request back or to take notes."""
 
 import contextlib
 import select
@@ -6,11 +6,15 @@ import socket
 import struct
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from . import wire
+from .machine import CLIENTS
+from .stage import BROKER_PORT, Machine, Stage
 
 PRODUCE, END_TXN = 0, 26
+PROXIED_PORT = 9094
 # Kafka's copier waits 30 s for a broker that is paused or cut off, and has no option for that.
 PATIENCE_S = 5
 
@@ -32,6 +36,26 @@ class Trap:
             wire.exchange(*self.caught)
 
 
+def receive_frame(end: socket.socket) -> bytes:
+    def read(size: int) -> bytes:
+        data = b""
+        while len(data) < size and (more := end.recv(size - len(data))):
+            data += more
+        return data
+
+    return wire.read_frame(read)
+
+
+class Tap:
+    """Sees each frame of one connection before it is passed on, and the end before the broker."""
+
+    def request(self, frame: bytes) -> None: ...
+
+    def response(self, frame: bytes) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Proxy:
     def __init__(
         self, routes: dict[wire.Address, wire.Address], stack: contextlib.ExitStack
@@ -39,6 +63,7 @@ class Proxy:
         self.pace_s = 0.0
         """How long each EndTxn waits, which keeps the load light and transactions mostly open."""
         self.trap: Trap | None = None
+        self.new_tap: Callable[[wire.Address], Tap] = lambda _: Tap()
         self.lock = threading.Lock()
         for front, broker in routes.items():
             listener = stack.enter_context(socket.create_server(front))
@@ -58,22 +83,25 @@ class Proxy:
             upstream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             for end in (client, upstream):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self.relay(client, upstream, broker)
+            with contextlib.closing(self.new_tap(broker)) as tap:
+                self.relay(client, upstream, broker, tap)
 
-    def relay(self, client: socket.socket, upstream: socket.socket, broker: wire.Address) -> None:
+    def relay(
+        self, client: socket.socket, upstream: socket.socket, broker: wire.Address, tap: Tap
+    ) -> None:
         """Returns, or raises OSError, when the connection is to end."""
         asked: float | None = None
         while asked is None or time.monotonic() < asked + PATIENCE_S:
             ready, _, _ = select.select([client, upstream], [], [], 1)
             if upstream in ready:
-                if not (answer := upstream.recv(1 << 16)):
-                    return
+                tap.response(answer := receive_frame(upstream))
                 client.sendall(answer)
                 asked = None
             if client in ready:
-                frame = wire.read_frame(lambda size: client.recv(size, socket.MSG_WAITALL))
+                frame = receive_frame(client)
                 if not self.admit(frame, broker):
                     return
+                tap.request(frame)
                 upstream.sendall(frame)
                 asked = asked or time.monotonic()
 
@@ -91,3 +119,25 @@ class Proxy:
         elif api == END_TXN:
             time.sleep(self.pace_s)
         return trap is None
+
+
+class ProxiedStage(Stage):
+    """Its brokers have a second listener, which they advertise at the proxy's address."""
+
+    def front(self, node: Machine) -> wire.Address:
+        return CLIENTS, 9000 + node.id
+
+    def settings(self, node: Machine) -> dict[str, str]:
+        direct = f"DIRECT://{node.network.host}:{BROKER_PORT}"
+        return super().settings(node) | {
+            "listeners": f"{direct},PROXIED://{node.network.host}:{PROXIED_PORT}",
+            "advertised.listeners": "{},PROXIED://{}:{}".format(direct, *self.front(node)),
+            "listener.security.protocol.map": "DIRECT:PLAINTEXT,PROXIED:PLAINTEXT",
+            "inter.broker.listener.name": "DIRECT",
+        }
+
+    def start_proxy(self) -> str:
+        """Returns the bootstrap servers that lead through it."""
+        routes = {self.front(node): (node.network.host, PROXIED_PORT) for node in self.nodes}
+        self.proxy = Proxy(routes, self.stack)
+        return ",".join("{}:{}".format(*front) for front in routes)

@@ -196,3 +196,11 @@ def committed(address: Address, group: str, topic: str) -> int:
     offset, _metadata = answer.number(8), answer.string()
     check(answer.number(2), "OffsetFetch")
     return offset
+
+
+def set_group_settings(address: Address, group: str, settings: dict[str, str]) -> None:
+    entries = [string(name) + b"\0" + string(value) for name, value in settings.items()]
+    body = struct.pack(">ib", 1, 32) + string(group) + len(entries).to_bytes(4) + b"".join(entries)
+    answer = call(address, 44, 0, body + b"\0")
+    _throttle_and_count = answer.take(8)
+    check(answer.number(2), "IncrementalAlterConfigs")
