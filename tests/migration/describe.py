@@ -64,7 +64,7 @@ class Survey:
             self.found.facts.update(facts())
         if not self.deployment.is_kafka:
             # Hayase always syncs these topics, and describes that as a setting of theirs.
-            for topic in "__consumer_offsets", "__transaction_state":
+            for topic in "__consumer_offsets", "__transaction_state", "__share_group_state":
                 self.found.facts.pop(f"flush.messages of topic {topic}", None)
         return self.found
 

@@ -22,6 +22,7 @@ from .deployment import Deployment, Layout, Programs
 from .describe import describe, expected_facts
 from .files import replica_logs
 from .migrate import Migration
+from .queues import Queues
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ def server_settings(brokers: int) -> dict[str, object]:
         "offsets.topic.replication.factor": brokers,
         "transaction.state.log.replication.factor": brokers,
         "transaction.state.log.min.isr": min(2, brokers),
+        "share.coordinator.state.topic.replication.factor": brokers,
+        "share.coordinator.state.topic.min.isr": min(2, brokers),
         "group.consumer.session.timeout.ms": TIMEOUT_MS,
         "group.consumer.max.session.timeout.ms": TIMEOUT_MS,
         # So that the metadata is partly in a snapshot, and partly in the log after it.
@@ -62,6 +65,9 @@ def server_settings(brokers: int) -> dict[str, object]:
         "broker.heartbeat.interval.ms": 500,
         "offsets.topic.num.partitions": 3,
         "transaction.state.log.num.partitions": 3,
+        "share.coordinator.state.topic.num.partitions": 3,
+        "group.share.heartbeat.interval.ms": 500,
+        "group.share.min.heartbeat.interval.ms": 500,
         "group.initial.rebalance.delay.ms": 0,
         "group.consumer.heartbeat.interval.ms": 1000,
         "group.consumer.min.heartbeat.interval.ms": 1000,
@@ -96,6 +102,8 @@ class Run:
             self.start(is_kafka=True)
             self.clients = Clients(self.deployment, self.admin, stack)
             self.clients.wait_for_progress()
+            has_share_groups = self.deployment.programs.is_kafka_4()
+            self.queues = Queues(self.deployment, self.admin) if has_share_groups else None
             for round in range(self.scenario.migrations):
                 self.live_through_migration(round)
             # The last server, too, must be able to change what it has been given.
@@ -120,6 +128,8 @@ class Run:
 
     def live_through_migration(self, round: int) -> None:
         self.change(round)
+        if self.queues:
+            self.queues.leave_unfinished()
         self.clients.open_transactions()
         before = self.describe(round)
         old_ids = self.new_producer_ids() + self.stored_producer_ids()
@@ -139,6 +149,9 @@ class Run:
         self.clients.step_held_transactions(steps)
         self.clients.wait_for_progress()
         self.clients.check_transactional_offset("java-held")
+        if self.queues:
+            self.queues.finish()
+            self.report("the share groups went on from where they were")
 
     def describe(self, round: int) -> Description:
         """Also checks a sample, since an empty description would compare equal to another."""
