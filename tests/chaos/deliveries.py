@@ -6,6 +6,7 @@ could not say when it held a record. Times are of the monotonic clock, in second
 
 import bisect
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -52,6 +53,8 @@ class Ledger:
         """When an acceptance or a rejection was first answered with success."""
         self.last_success: dict[str | int, float] = {}
         """When the last of those was sent, for each worker and each partition."""
+        self.last_lost_fetch = -math.inf
+        """When a connection last ended with a fetch unanswered."""
         self.sightings: defaultdict[tuple[int, int], list[Sighting]] = defaultdict(list)
         """By node and partition."""
 
@@ -89,8 +92,11 @@ class Ledger:
 
     def is_settled(self, position: Position) -> bool:
         """Whether the brokers may have a reason to deliver the record no more."""
-        counts = (delivery.count for delivery in self.deliveries.get(position, []))
-        return self.pending.get(position, 0) > 0 or max(counts, default=0) >= DELIVERY_LIMIT
+        # The last delivery may have been in a response that was lost.
+        return self.pending.get(position, 0) > 0 or any(
+            delivery.count + (delivery.received < self.last_lost_fetch) >= DELIVERY_LIMIT
+            for delivery in self.deliveries.get(position, [])
+        )
 
     def have_one_leader(self, partition: int, first: Delivery, second: Delivery) -> bool:
         """Whether one node made both, and gave the same leader epoch before and after."""

@@ -53,6 +53,13 @@ class Deliveries(unittest.TestCase):
             self.deliver("a", 1, DELIVERY_LIMIT + excess)
             self.assertEqual(self.kinds(), expected)
 
+    def test_a_lost_response_accounts_only_for_the_last_delivery(self) -> None:
+        for missing, lost, expected in (1, 3, set()), (1, 1, {"abandoned"}), (2, 3, {"abandoned"}):
+            self.setUp()
+            self.deliver("a", 2, DELIVERY_LIMIT - missing)
+            self.ledger.last_lost_fetch = lost
+            self.assertEqual(self.kinds(), expected)
+
     def test_only_an_answered_acknowledgement_forbids_another_delivery(self) -> None:
         for error, asked, expected in [
             (0, 3, {"revived"}),

@@ -21,7 +21,7 @@ from .check import intact_bytes, records
 from .deliveries import DELIVERY_LIMIT, LOCK_S, Ledger, Sighting, name
 from .load import PARTITIONS, TOPIC, Transcript, java_driver
 from .proxy import ProxiedStage, Tap
-from .share_wire import Position, Request
+from .share_wire import SHARE_FETCH, Position, Request
 from .stage import Machine, Stage
 from .writers import Writers
 
@@ -68,6 +68,8 @@ class ShareTap(Tap):
 
     def close(self) -> None:
         with self.lock:
+            if any(request.api == SHARE_FETCH for request, _ in self.unanswered.values()):
+                self.ledger.last_lost_fetch = time.monotonic()
             for member_id in self.member_ids:
                 self.ledger.end_session(self.node, member_id, time.monotonic())
 
