@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from chaos.drivers.copier import insist
+from chaos.drivers.copier import insist, poll
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer
 from launcher.system import now_ms
 
@@ -42,14 +42,8 @@ def read(settings: Settings, topic: str) -> None:
     consumer = Consumer(settings)
     consumer.subscribe([topic])
     while True:
-        # One at a time: `consume` can give a batch again if a rebalance comes while it gathers.
-        if (message := consumer.poll(1)) is None:
-            continue
-        if error := message.error():
-            print(error, file=sys.stderr, flush=True)
-        else:
-            value = (message.value() or b"").decode().strip()
-            say("read", message.partition(), message.offset(), value)
+        for message, value in poll(consumer, 1000):
+            say("read", message.partition(), message.offset(), value.strip())
 
 
 def write_numbers(
