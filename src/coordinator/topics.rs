@@ -2,7 +2,7 @@
 
 use crate::config::{GroupConfig, ShareConfig};
 use crate::metadata::ClusterImage;
-use crate::protocol::TopicId;
+use crate::protocol::{PartitionId, TopicId};
 use crate::security::acl::Acls;
 
 /// The topic metadata that a coordinator reads.
@@ -15,6 +15,11 @@ pub trait TopicLookup {
     /// Every topic's name, id and partition count. The order is arbitrary and may differ between
     /// runs, so no result may depend on it.
     fn all(&self) -> Box<dyn Iterator<Item = (&str, (TopicId, usize))> + '_>;
+
+    /// One for each of its replicas that has a rack.
+    fn racks(&self, _partition: PartitionId) -> Vec<&str> {
+        Vec::new()
+    }
 
     /// `None` if there is no authorizer.
     fn acls_in_force(&self) -> Option<&Acls> {
@@ -43,6 +48,11 @@ impl TopicLookup for ClusterImage {
 
     fn all(&self) -> Box<dyn Iterator<Item = (&str, (TopicId, usize))> + '_> {
         Box::new((self.topics()).map(|topic| (&*topic.name, (topic.id, topic.partitions.len()))))
+    }
+
+    fn racks(&self, partition: PartitionId) -> Vec<&str> {
+        let replicas = (self.partition(partition).into_iter()).flat_map(|(_, it)| &it.replicas);
+        Vec::from_iter(replicas.filter_map(|&id| self.broker(id)?.rack()))
     }
 
     fn acls_in_force(&self) -> Option<&Acls> {

@@ -15,6 +15,7 @@ mod classic;
 mod heartbeat;
 mod index;
 mod matcher;
+mod metadata_hash;
 mod migration;
 mod reconcile;
 mod target;

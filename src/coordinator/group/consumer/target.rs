@@ -6,14 +6,13 @@ use std::sync::Arc;
 use foldhash::HashSet;
 use kafka_protocol::protocol::StrBytes;
 
-use super::ConsumerGroup;
 use super::assignor::{AssignorMember, ServerAssignor, TopicIdAndSize};
 use super::matcher::RegexMatcher;
+use super::{ConsumerGroup, metadata_hash};
 use crate::coordinator::group::GroupSettings;
 use crate::coordinator::group::record::consumer::{
     ConsumerGroupRecord, GroupEpoch, MemberProfile, Subscription, TargetEpoch, TopicIdPartitions,
 };
-use crate::coordinator::group::tables::hash_topics;
 use crate::coordinator::{Now, TopicLookup};
 use crate::protocol::pattern::Pattern;
 
@@ -161,8 +160,8 @@ impl ConsumerGroup {
         self.resolve_patterns(topics);
         self.are_topics_current = true;
         let subscriptions = self.index.subscribers.keys();
-        let all: HashSet<_> = (subscriptions.flat_map(|it| self.topics_of(it, topics))).collect();
-        hash_topics(all.into_iter().map(|(id, size)| (id, size as u64)))
+        let subscribed = subscriptions.flat_map(|it| self.topics_of(it, topics));
+        metadata_hash::of_topics(subscribed, topics)
     }
 
     /// Yields a topic twice if it is both named and matched.
