@@ -27,6 +27,7 @@
 //! ```
 #![warn(missing_docs)]
 
+mod acknowledgement;
 mod admin;
 mod assignor;
 mod background;
@@ -45,6 +46,7 @@ mod share_consumer;
 mod share_record;
 mod transactional_producer;
 
+pub use acknowledgement::{AcknowledgeType, FailedAcknowledgement};
 pub use admin::{
     Admin, BrokerInfo, ClusterInfo, GroupInfo, MemberInfo, NewTopic, PartitionInfo, Setting,
     ShareOffset, TopicInfo,
@@ -64,5 +66,5 @@ pub(crate) use properties::is_a_name;
 pub use rebalance::Rebalance;
 pub use record::{Header, Position, ProducerRecord, Record, TopicPartition};
 pub use share_consumer::ShareConsumer;
-pub use share_record::{AcknowledgeType, FailedAcknowledgement, RecordLock, ShareRecord};
+pub use share_record::{RecordLock, ShareRecord};
 pub use transactional_producer::{Transaction, TransactionalProducer};

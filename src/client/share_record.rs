@@ -1,22 +1,9 @@
-//! A record that a share consumer has acquired, and how it is acknowledged.
+//! A record that a share consumer has acquired.
 
-use std::ops::{Deref, RangeInclusive};
+use std::ops::Deref;
 
+use super::Record;
 use super::engine::share::Acquisition;
-use super::{Error, Record};
-
-/// What becomes of an acquired record.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum AcknowledgeType {
-    /// It has been processed, and is not delivered again.
-    Accept,
-    /// It is delivered again, to any member, unless it has reached the group's delivery count limit.
-    Release,
-    /// It cannot be processed. It is not delivered again, and goes to the group's dead-letter topic
-    /// if there is one.
-    Reject,
-}
 
 /// A [`Record`] that this member alone holds, until it is acknowledged or its lock expires.
 #[derive(Debug)]
@@ -63,15 +50,4 @@ impl RecordLock {
     pub fn offset(&self) -> i64 {
         self.offset
     }
-}
-
-/// Acknowledgements that a broker refused or never answered. Their records may be delivered again.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct FailedAcknowledgement {
-    /// The records' offsets.
-    pub offsets: RangeInclusive<i64>,
-    /// The cause, which names the [partition](Error::partition). If its
-    /// [outcome is unknown](Error::outcome_unknown), they may have taken effect all the same.
-    pub error: Error,
 }

@@ -294,7 +294,7 @@ mod tests {
 
     fn batch(base_offset: i64, records: usize) -> Vec<u8> {
         let mut builder = BatchBuilder::new(Compression::None);
-        (0..records).for_each(|_| _ = builder.push(0, None, Some(b"value"), &[]));
+        (0..records).for_each(|_| builder.push(0, None, Some(b"value"), &[]));
         [&base_offset.to_be_bytes()[..], &builder.finish()[8..]].concat()
     }
 
