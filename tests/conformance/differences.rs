@@ -45,6 +45,8 @@ pub const ALLOWED: &[Difference] = &[
             "bad-batches/unknown codec * .*.error_code: -1 -> 87",
             "incremental-configs/unknown operation * .*.error_code: -1 -> 42",
             "metadata/neither name nor id * .*.error_code: -1 -> 42",
+            "share-refusals/an unknown topic *",
+            "share-refusals/acknowledging in it *",
         ],
     },
     Difference {

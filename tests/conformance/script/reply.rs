@@ -105,7 +105,10 @@ pub fn normalise(path: &str, value: String, own_port: u16) -> Option<String> {
     let number = value.parse::<i64>().unwrap_or(-1);
     let hidden = match path.rsplit('.').next().unwrap() {
         // Prose is for people.
-        "error_message" | "batch_index_error_message" | "documentation" => return None,
+        "error_message"
+        | "acknowledge_error_message"
+        | "batch_index_error_message"
+        | "documentation" => return None,
         "port" if number == i64::from(own_port) => "<its own>",
         "cluster_id" | "log_dir" if value.len() > "None".len() => "<some>",
         "producer_id" | "log_append_time_ms" if number >= 0 => "<some>",
