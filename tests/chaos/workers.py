@@ -99,6 +99,8 @@ class Worker:
 
 
 class Queue(ProxiedStage, Writers):
+    work_ms = WORK_MS
+
     def settings(self, node: Machine) -> dict[str, str]:
         # These only save time.
         return super().settings(node) | {
@@ -136,7 +138,7 @@ class Queue(ProxiedStage, Writers):
             group = self.group_of(id)
             wire.set_group_settings(self.nodes[0].address, group, GROUP_SETTINGS)
             settings = [*WORKER_SETTINGS, f"group.id={group}", *own]
-            command = [*program, id, bootstrap, TOPIC, CONSUMERS, WORK_MS, *settings]
+            command = [*program, id, bootstrap, TOPIC, CONSUMERS, self.work_ms, *settings]
             self.workers.append(worker := Worker(id, command, self.home))
             self.stack.callback(worker.kill)
 
@@ -214,6 +216,9 @@ class Queue(ProxiedStage, Writers):
 
 class CarelessQueue(Queue):
     """Each worker is in a group of its own, and all end before the writers."""
+
+    # Long enough for two groups to hold a record at once.
+    work_ms = 400
 
     def group_of(self, worker: str) -> str:
         return worker
