@@ -3,7 +3,8 @@
 
 use super::entries::{ConfigEntry, ConfigError, Precedence};
 use super::security_keys::{self, PREFIX};
-use super::unknown;
+use super::table::BrokerConfig;
+use super::{rows, unknown};
 
 /// The prefixes of the protective keys, Kafka's and our own.
 const PROTECTIVE: &[&str] = &[
@@ -93,6 +94,19 @@ const PROTECTIVE_WORDS: &[&str] = &[
 /// Whether this key of Kafka's or of ours protects access or data.
 pub(super) fn protects(key: &str) -> bool {
     key == "log.dir" || PROTECTIVE.iter().any(|start| key.starts_with(start))
+}
+
+impl BrokerConfig {
+    /// Whether ignoring this dynamic config would change a protection, because the static settings do
+    /// not say the same.
+    pub fn needs_in_file(&self, key: &str, value: &str) -> bool {
+        let key = security_keys::canonical(key);
+        let name = unknown::known_name(&key);
+        let checked = rows::lookup(&key).and_then(|(_, row)| row.kind.check(value).ok());
+        let is_same = |own: &String| own == value.trim() || Some(own) == checked.as_ref();
+        name.map_or(key.starts_with(PREFIX), protects)
+            && !self.start_up.get(&key).is_some_and(is_same)
+    }
 }
 
 /// Refuses an entry that has no row, if ignoring it would leave something unprotected.

@@ -1,20 +1,20 @@
 //! Turns our metadata into Kafka's. No I/O. The result depends only on the replicated metadata, so
 //! controllers with the same log give the same.
 
+use super::acls;
 use super::error::MigrateError;
 use super::import::CLIENT_FEATURES;
-use super::kraft::{KraftBroker, KraftImage, KraftPartition, KraftTopic, resource};
+use super::kraft::{
+    KraftBroker, KraftImage, KraftPartition, KraftTopic, METADATA_VERSION, resource,
+};
 use crate::metadata::record::{self, KafkaOrigin, Record};
 use crate::metadata::{ClusterImage, TRANSACTIONS_TOPIC};
 use crate::protocol::LeaderEpoch;
-use crate::security::acl::Permission;
 
-const METADATA_VERSION: &str = "metadata.version";
 const ELR_VERSION: &str = "eligible.leader.replicas.version";
-/// The levels of `metadata.version` that add SCRAM, Kafka 4.0's features, and ACLs for CIDR ranges.
+/// The levels of `metadata.version` that add SCRAM, and Kafka 4.0's features.
 const WITH_SCRAM: i16 = 11;
 const KAFKA_4_0: i16 = 25;
-const WITH_CIDR: i16 = 32;
 
 /// Our markers can bear a coordinator epoch above the leader epoch of their coordinator's partition.
 /// Kafka's bear that leader epoch, and would be fenced without this jump.
@@ -127,18 +127,7 @@ fn add(
                 .extend(user.credentials.into_iter().map(by_mechanism));
         }
         Record::Acl(acl) => {
-            if acl.host.contains('/') && level < WITH_CIDR {
-                let problem = format!(
-                    "at this metadata.version Kafka ignores the ACL for {} on {} from the range {}",
-                    acl.principal, acl.name, acl.host
-                );
-                if acl.permission == Permission::Deny as i8 {
-                    return Err(MigrateError::new(format!(
-                        "{problem}; deny single addresses instead"
-                    )));
-                }
-                notes.push(problem);
-            }
+            let acl = acls::export(acl, level, notes)?;
             // Kafka reserves the lowest ids.
             let id = (1 << 64) + kafka.acls.len() as u128;
             kafka.acls.insert(id.to_be_bytes(), acl);
@@ -175,8 +164,10 @@ fn add_partition(kafka: &mut KraftImage, ours: record::Partition, notes: &mut Ve
         .topics
         .get_mut(&ours.topic)
         .expect("a topic precedes its partitions");
-    let is_whole =
-        |node: &i32| ours.isr.contains(node) || ours.elr.contains(node) || ours.replicas.len() == 1;
+    let is_whole = |node: &i32| {
+        let is_only_copy = ours.replicas.len() == 1 && ours.last_known_elr.contains(node);
+        ours.isr.contains(node) || ours.elr.contains(node) || is_only_copy
+    };
     let mut isr = Vec::from_iter(ours.replicas.iter().copied().filter(is_whole));
     isr.sort_by_key(|node| Some(*node) != ours.leader);
     if isr.is_empty() {
@@ -186,10 +177,10 @@ fn add_partition(kafka: &mut KraftImage, ours: record::Partition, notes: &mut Ve
             topic.name, ours.index
         ));
     }
-    // If no replica stopped cleanly, Kafka elects the one that led when the ISR became empty. With a
-    // longer ISR, the first registration would take the leader away before that.
+    // This is how Kafka leaves a partition once all its brokers are fenced. It elects any member of the
+    // ELR that returns, but from an ISR only the last member.
     let elr = if has_elr {
-        isr.split_off(isr.len().min(1))
+        std::mem::take(&mut isr)
     } else {
         Vec::new()
     };
@@ -199,7 +190,7 @@ fn add_partition(kafka: &mut KraftImage, ours: record::Partition, notes: &mut Ve
         1
     };
     let partition = KraftPartition {
-        leader: isr.first().copied().unwrap_or(-1),
+        leader: -1,
         leader_epoch: ours.leader_epoch.saturating_add(gap),
         partition_epoch: ours.partition_epoch.saturating_add(1),
         replicas: ours.replicas,

@@ -3,7 +3,7 @@
 //! Every folder with a partition's name is adopted, since this node's copy of the metadata may lag.
 //! The first start sets aside those that the cluster does not know.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -89,10 +89,27 @@ pub async fn adopt_all(
         start_up: &config.start_up,
         ..Layers::NONE
     });
+    let found = BTreeSet::from_iter(chosen.iter().map(|copy| &copy.name));
+    let assigned = image.topics.values().flat_map(|topic| {
+        let here = topic
+            .partitions
+            .iter()
+            .filter(|(_, it)| it.replicas.contains(&config.node_id.0));
+        here.map(|(index, _)| (topic.name.clone(), *index))
+    });
+    let absent = Vec::from_iter(assigned.filter(|name| !found.contains(name)));
+    let mut scanned_whole = 0;
     for (number, dir) in dirs.iter().enumerate() {
         let old = &Checkpoints::read(&dir.path)
             .await
             .map_err(MigrateError::new)?;
+        if let Some((topic, index)) = absent
+            .iter()
+            .find(|it| old.of(it, false).recovery_point.0 > 0)
+        {
+            let problem = "it is missing, and had records; put it back, or let Kafka copy it anew";
+            return Err(problem).at(&dir.path.join(partition_name(topic, *index)));
+        }
         let adopt_one = |copy: &Candidate| {
             let (from, name) = (copy.path.clone(), copy.name.clone());
             let to = dir.path.join(partition_name(&name.0, name.1));
@@ -123,6 +140,7 @@ pub async fn adopt_all(
             new.add(&name, adoption.log_start, adoption.log_end, old);
             adopted.replicas += 1;
             adopted.size_bytes += adoption.size_bytes;
+            scanned_whole += usize::from(adoption.was_scanned_whole);
             if adoption.torn_bytes > 0 {
                 let (path, bytes, end) = (from.display(), adoption.torn_bytes, adoption.log_end);
                 let note = format!("{path} loses a torn write of {bytes} bytes after offset {end}");
@@ -135,6 +153,12 @@ pub async fn adopt_all(
         }
         adopted.edits.extend(new.to_edits(&dir.path));
     }
+    adopted.notes.extend((scanned_whole > 0).then(|| {
+        format!(
+            "logs that each run reads whole, since Kafka's producer snapshot, leader epochs or \
+             transaction index are missing or unreadable: {scanned_whole}"
+        )
+    }));
     Ok(adopted)
 }
 

@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use super::kraft::{self, KraftImage, KraftLog};
-use super::{export, import, samples};
+use super::{acls, export, import, samples};
 use crate::config::BrokerConfig;
 use crate::fuzz_input::{Target, byte, piece, pieces, selected};
 use crate::metadata::ClusterImage;
@@ -42,12 +42,10 @@ fn run(mut input: &[u8]) -> bool {
         assert_eq!(reread(&back), back);
         assert!(back.topics.keys().eq(log.image.topics.keys()));
         assert_eq!(back.credentials, log.image.credentials);
-        assert!(
-            log.image
-                .acls
-                .values()
-                .all(|acl| back.acls.values().any(|it| it == acl))
-        );
+        for mut acl in log.image.acls.into_values() {
+            acl.host = acls::in_javas_form(&acl.host);
+            assert!(back.acls.values().any(|it| *it == acl));
+        }
     }
     true
 }

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::error::{AtPath, MigrateError};
-use super::export;
 use super::kafka_files::{
     BOOTSTRAP, CLEAN_SHUTDOWN, METADATA_LOG, MetaProperties, backup, write_clean_shutdown,
 };
@@ -14,6 +13,7 @@ use super::logs::{self, LogDir};
 use super::node::{NodeDirs, on_shard};
 use super::redo::{Direction, Redo, count_step};
 use super::report::{Report, Summary, count_metadata};
+use super::{export, replicas};
 use crate::config::BrokerConfig;
 use crate::metadata::ClusterImage;
 use crate::protocol::PartitionId;
@@ -68,6 +68,12 @@ impl HandBack {
             }
             (import.cluster_id, Vec::new())
         } else {
+            replicas::check(&stored.image, &data_dir)?;
+            report.notes.extend((!config.is_alone()).then(|| {
+                "damage in a log shows only under --execute. Convert brokers before controllers, so \
+                 that Hayase can still mend it, and start no Kafka until every node is done"
+                    .to_owned()
+            }));
             let kafka = export::to_kafka(&stored.image, &mut report.notes)?;
             if is_controller {
                 let (log, quorum) = export::epochs(&stored.image, stored.term, stored.index)?;

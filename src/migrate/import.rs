@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::acls;
 use super::error::MigrateError;
-use super::kraft::{KraftImage, KraftLog, KraftPartition, KraftTopic, resource};
+use super::kraft::{KraftImage, KraftLog, KraftPartition, KraftTopic, METADATA_VERSION, resource};
 use crate::config::{BrokerConfig, ConfigScope, Edit, Layers, Overrides};
 use crate::metadata::record::{self, Id, KafkaSetting, Record};
 use crate::metadata::{ClusterImage, FORMAT_FEATURE, check_topic_name};
-use crate::security::acl::Hosts;
 
 /// The features whose level decides which protocols clients use, and so must not change under them.
 pub const CLIENT_FEATURES: [&str; 2] = ["group.version", "transaction.version"];
@@ -59,7 +59,7 @@ pub fn to_records(
     let next = kafka.next_producer_id;
     importer.push(record::ProducerIds { next })?;
     importer.add_brokers(kafka, config)?;
-    importer.add_settings(kafka)?;
+    importer.add_settings(kafka, config)?;
     for (id, topic) in &kafka.topics {
         let settings = kafka.configs.get(&(resource::TOPIC, topic.name.clone()));
         importer.add_topic(*id, topic, settings)?;
@@ -124,7 +124,11 @@ impl Importer<'_> {
     }
 
     /// The settings of everything but topics.
-    fn add_settings(&mut self, kafka: &KraftImage) -> Result<(), MigrateError> {
+    fn add_settings(
+        &mut self,
+        kafka: &KraftImage,
+        config: &BrokerConfig,
+    ) -> Result<(), MigrateError> {
         for ((resource_type, name), given) in &kafka.configs {
             let node = name.parse().ok().filter(|node| *node >= 0);
             let (scope, owner) = match *resource_type {
@@ -142,6 +146,16 @@ impl Importer<'_> {
                 let group = name.clone();
                 self.push(record::GroupSettings { group, values })?;
                 continue;
+            }
+            let is_in_effect_here =
+                scope.is_some() && node.map_or(config.is_broker(), |node| node == config.node_id.0);
+            let mut in_effect = unusable.iter().filter(|_| is_in_effect_here);
+            if let Some((key, _)) = in_effect.find(|(key, value)| config.needs_in_file(key, value))
+            {
+                return Err(MigrateError::new(format!(
+                    "Hayase cannot apply the dynamic setting {key} of {owner}, which protects access \
+                     or data; put the same value in the node's file, or delete the setting in Kafka"
+                )));
             }
             self.kept
                 .extend(unusable.into_iter().map(|(key, value)| KafkaSetting {
@@ -226,11 +240,7 @@ impl Importer<'_> {
             self.push(record::User { name, credentials })?;
         }
         for acl in kafka.acls.values() {
-            if Hosts::parse(&acl.host).is_none() {
-                let problem =
-                    format!("Hayase would have to drop {acl:?}, whose host it cannot read");
-                return Err(MigrateError::new(problem));
-            }
+            acls::check_import(acl, kafka.feature_level(METADATA_VERSION), self.notes)?;
             self.push(acl.clone())?;
         }
         let mut quotas = BTreeMap::<_, Vec<_>>::new();

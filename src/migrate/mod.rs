@@ -9,8 +9,10 @@
 //! | `run`, `node`, `redo` | The order of a run, the node's directories and their locks, the edits |
 //! | `take_over`, `folders`, `import` | From Kafka: the node, its partition folders, its metadata |
 //! | `hand_back`, `logs`, `export` | To Kafka: the same three |
+//! | `acls`, `replicas` | The refusals that keep access from widening, and a short replica from leading |
 //! | `kraft`, `kafka_files`, `checkpoints` | Kafka's metadata log, and its other files |
 
+mod acls;
 mod checkpoints;
 mod error;
 mod export;
@@ -24,6 +26,7 @@ mod kraft;
 mod logs;
 mod node;
 mod redo;
+mod replicas;
 mod report;
 mod run;
 #[cfg(feature = "unstable-internals")]

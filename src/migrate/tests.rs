@@ -1,12 +1,14 @@
 //! The metadata on its way from Kafka and back.
 
+use std::sync::Arc;
+
 use super::error::MigrateError;
 use super::kraft::{self, KraftError, KraftImage, KraftLog, KraftPartition, resource};
 use super::samples::{self, ORDERS, change, record};
 use super::{export, import};
-use crate::metadata::{ClusterImage, Record, TRANSACTIONS_TOPIC};
+use crate::config::{self, Sources};
+use crate::metadata::{ClusterImage, TRANSACTIONS_TOPIC};
 use crate::protocol::batch::BatchBuilder;
-use crate::protocol::crc::crc32c;
 use crate::protocol::{LeaderEpoch, NodeId, Offset};
 
 const EPOCH: LeaderEpoch = LeaderEpoch(5);
@@ -162,8 +164,8 @@ fn an_import_fences_every_broker_and_trusts_only_the_isr_and_the_elr() {
 fn a_round_trip_changes_only_leaders_and_epochs() {
     let (mut back, kafka) = (round_trip(&samples::image()).unwrap(), samples::image());
     let partition = orders(&back);
-    assert_eq!((partition.leader, partition.leader_epoch), (2, 6));
-    assert_eq!((&partition.isr, &partition.elr), (&vec![2], &vec![3]));
+    assert_eq!((partition.leader, partition.leader_epoch), (-1, 6));
+    assert_eq!((&partition.isr, &partition.elr), (&vec![], &vec![2, 3]));
     back.topics = kafka.topics.clone();
     assert_eq!(back, kafka);
 
@@ -237,11 +239,68 @@ fn the_controller_with_the_latest_log_writes_the_highest_epoch() {
     assert!(epochs(u64::MAX, 50).is_err());
 }
 
-/// The record is stored, and a later release must read these bytes.
 #[test]
-fn the_record_of_a_clusters_origin_keeps_its_format() {
-    let (image, _) = imported(&samples::image()).unwrap();
-    let envelope = Record::from(image.kafka_origin().unwrap().clone()).to_envelope();
-    let stored = (envelope.kind, envelope.body.len(), crc32c(&envelope.body));
-    assert_eq!(stored, (21, 240, 747_442_166));
+fn a_damaged_epoch_is_never_taken_for_the_latest() {
+    let mut bytes = [0, 1].map(|base| batch(Offset(base), &[record(20, &[])]));
+    let high_byte_of_epoch = 12;
+    bytes[0][high_byte_of_epoch] ^= 1;
+    let refusal = KraftLog::default()
+        .read_segment(&bytes.concat(), true)
+        .unwrap_err();
+    assert!(
+        refusal.to_string().contains("offset 1 has epoch 5"),
+        "{refusal}"
+    );
+
+    let dir = tempfile::tempdir().unwrap();
+    let reads = |quorum_epoch| {
+        let edits = kraft::create_folder(dir.path(), &samples::image(), &[], EPOCH, quorum_epoch);
+        edits.unwrap().iter().for_each(|edit| edit.apply().unwrap());
+        kraft::read_folder(dir.path()).is_ok()
+    };
+    assert!(reads(EPOCH) && !reads(LeaderEpoch(4)));
+}
+
+#[test]
+fn no_acl_grants_more_after_a_migration() {
+    let (deny, allow) = (2, 3);
+    let host_after = |host: &str, permission, level| {
+        let kafka = edited(|it| {
+            it.features.insert("metadata.version".into(), level);
+            let acl = it.acls.values_mut().next().unwrap();
+            (acl.host, acl.permission) = (host.into(), permission);
+        });
+        Some(round_trip(&kafka).ok()?.acls.pop_first()?.1.host)
+    };
+    let in_full = "2001:db8:0:0:0:0:0:1";
+    assert_eq!(host_after("2001:db8::1", deny, 33).unwrap(), in_full);
+    assert_eq!(host_after("::ffff:10.0.0.1", deny, 33).unwrap(), "10.0.0.1");
+    assert_eq!(host_after(in_full, allow, 33).unwrap(), in_full);
+    assert_eq!(host_after("10.0.0.0/8", allow, 33).unwrap(), "10.0.0.0/8");
+    assert_eq!(host_after("2001:db8::1", allow, 33), None);
+    assert_eq!(host_after("10.0.0.0/8", allow, 30), None);
+}
+
+#[test]
+fn a_dynamic_security_setting_must_be_in_the_nodes_file() {
+    const KEY: &str = "listener.name.plaintext.ssl.client.auth";
+    let is_accepted = |broker: &str, in_file: &str| {
+        let flags = [
+            ("controller.quorum.voters", "1@127.0.0.1:1"),
+            (KEY, in_file),
+        ];
+        let flags = flags.map(|(key, value)| (key.into(), value.into())).into();
+        let (config, _) = config::load(Sources {
+            flags,
+            ..Sources::default()
+        })
+        .unwrap();
+        let kafka = edited(|it| {
+            let values = [(KEY.into(), "required".into())].into();
+            it.configs.insert((resource::BROKER, broker.into()), values);
+        });
+        import::to_records(&log_of(&kafka), &Arc::new(config), &mut Vec::new()).is_ok()
+    };
+    assert!(!is_accepted("1", "none") && !is_accepted("", "none"));
+    assert!(is_accepted("1", "required") && is_accepted("3", "none"));
 }

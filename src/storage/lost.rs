@@ -10,7 +10,7 @@ use crate::protocol::batch::{BatchHeader, Batches, HEADER_BYTES};
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::Disk;
 
-pub(super) const LOST_TAIL_FILE: &str = "log-lost-tail";
+pub const LOST_TAIL_FILE: &str = "log-lost-tail";
 const TAIL_VERSION: i16 = 1;
 
 /// An empty batch that spans at most 2^31 lost offsets. Every Kafka client skips it, like a batch

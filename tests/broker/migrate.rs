@@ -18,6 +18,8 @@ const FIRST_SEGMENT: &str = "00000000000000000000.log";
 const LONE: &str = "listeners=PLAINTEXT://127.0.0.1:1,CONTROLLER://127.0.0.1:2\n\
                     controller.listener.names=CONTROLLER";
 
+const VOTERS: &str = "controller.quorum.voters=1@127.0.0.1:1,2@127.0.0.1:2,3@127.0.0.1:3";
+
 fn command(broker: &Broker, settings: &str, arguments: &str) -> Command {
     let file = broker.data_dir().with_file_name("server.properties");
     fs::write(
@@ -257,6 +259,38 @@ fn of_two_copies_from_a_move_between_directories_the_current_one_is_served() {
 }
 
 #[test]
+fn a_replica_that_is_missing_or_has_lost_offsets_is_refused() {
+    let mut broker = kafkas();
+    let folder = broker.data_dir().join("t-0");
+    let aside = broker.data_dir().with_file_name("aside");
+    let refuses_missing = |broker: &Broker, direction| {
+        fs::rename(&folder, &aside).unwrap();
+        assert_refused(broker, LONE, direction, "is missing");
+        fs::rename(&aside, &folder).unwrap();
+    };
+    refuses_missing(&broker, "from-kafka");
+    migrate(&broker, LONE, "from-kafka --execute");
+    broker.start_again();
+    broker.stop();
+    refuses_missing(&broker, "to-kafka");
+    fs::write(folder.join("log-lost-tail"), "any").unwrap();
+    assert_refused(&broker, LONE, "to-kafka", "Kafka would reuse");
+}
+
+#[test]
+fn a_crashed_node_with_unsynced_replicas_is_handed_back_only_after_a_clean_stop() {
+    let mut cluster = Cluster::start(3);
+    cluster.create_topic("t", 1, &[("flush.messages", "1000")]);
+    cluster.wait_for_whole_isrs();
+    cluster.kill_all();
+    let settings = format!("node.id=1\n{VOTERS}");
+    assert_refused(cluster.node(1), &settings, "to-kafka", "unsynced records");
+    cluster.start_all();
+    cluster.stop(1);
+    migrate(cluster.node(1), &settings, "to-kafka --execute");
+}
+
+#[test]
 fn a_cluster_is_founded_from_the_latest_copy_of_the_metadata() {
     let mut cluster = Cluster::start(3);
     cluster.create_topic("early", 1, &[]);
@@ -272,8 +306,7 @@ fn a_cluster_is_founded_from_the_latest_copy_of_the_metadata() {
         .append("late", 0, batch(&["b"]));
     cluster.kill_all();
     for id in cluster.ids() {
-        let voters = "1@127.0.0.1:1,2@127.0.0.1:2,3@127.0.0.1:3";
-        let settings = format!("node.id={id}\ncontroller.quorum.voters={voters}");
+        let settings = format!("node.id={id}\n{VOTERS}");
         migrate(cluster.node(id), &settings, "to-kafka --execute");
         migrate(cluster.node(id), &settings, "from-kafka --execute");
     }

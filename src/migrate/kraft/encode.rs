@@ -3,11 +3,9 @@
 
 use bytes::{BufMut, Bytes, BytesMut};
 
-use super::image::{FRAME_VERSION, KraftImage, KraftPartition, kind};
+use super::image::{FRAME_VERSION, KraftImage, KraftPartition, METADATA_VERSION, kind};
 use crate::metadata::record::Id;
 use crate::protocol::fields::{FormatError, put_compact_bytes, put_compact_string, put_varint};
-
-const METADATA_VERSION: &str = "metadata.version";
 
 #[derive(Default)]
 struct RecordWriter {
@@ -161,13 +159,17 @@ fn put_partition(out: &mut BytesMut, topic: &Id, index: i32, partition: &KraftPa
     // A directory id of zeros makes each broker report where it has the replica.
     put_varint(out, replicas.len() + 1);
     out.put_bytes(0, replicas.len() * size_of::<Id>());
-    let mut elr = BytesMut::new();
-    put_nodes(&mut elr, &partition.elr);
-    let (tag_count, elr_tag) = (1, 1);
-    for number in [tag_count, elr_tag, elr.len()] {
-        put_varint(out, number);
+    // If no member of the ELR stopped cleanly, Kafka elects the one that it finds as the last leader.
+    let (elr, last_leader) = (&partition.elr[..], &partition.elr[..1]);
+    let tagged = [(1, elr), (2, last_leader)];
+    put_varint(out, tagged.len());
+    for (tag, nodes) in tagged {
+        let mut field = BytesMut::new();
+        put_nodes(&mut field, nodes);
+        put_varint(out, tag);
+        put_varint(out, field.len());
+        out.put_slice(&field);
     }
-    out.put_slice(&elr);
 }
 
 fn put_nodes(out: &mut BytesMut, nodes: &[i32]) {

@@ -10,8 +10,11 @@ use super::reader::KraftLog;
 use super::writer::{bootstrap_snapshot, segment};
 use crate::migrate::error::{AtPath, MigrateError};
 use crate::protocol::{LeaderEpoch, Offset};
+use crate::storage::data_dir::read_if_exists;
 use crate::storage::folder::parse_file_name;
 use crate::storage::kafka::FileEdit;
+
+const QUORUM_STATE: &str = "quorum-state";
 
 /// Reads the newest snapshot and the log after it.
 pub fn read_folder(folder: &Path) -> Result<KraftLog, MigrateError> {
@@ -51,7 +54,18 @@ pub fn read_folder(folder: &Path) -> Result<KraftLog, MigrateError> {
         log.read_segment(&fs::read(path).at(path)?, is_last)
             .at(path)?;
     }
-    Ok(log)
+    // A damaged epoch in the last batch would make this copy pass for the latest.
+    let path = folder.join(QUORUM_STATE);
+    let state = read_if_exists(&path).at(&path)?.unwrap_or_default();
+    let state: serde_json::Value = serde_json::from_slice(&state).unwrap_or_default();
+    match state["leaderEpoch"].as_i64() {
+        Some(known) if known < log.epoch.0.into() => Err(format!(
+            "it has epoch {known}, and the log has {}",
+            log.epoch
+        ))
+        .at(&path),
+        _ => Ok(log),
+    }
 }
 
 fn parse_snapshot_name(name: &str) -> Option<(Offset, LeaderEpoch)> {
@@ -79,7 +93,7 @@ pub fn create_folder(
     let mut edits = vec![
         FileEdit::create_dir(folder.to_owned()),
         FileEdit::write_private(folder.join("00000000000000000000.log"), log),
-        FileEdit::write(folder.join("quorum-state"), quorum_state.to_string()),
+        FileEdit::write(folder.join(QUORUM_STATE), quorum_state.to_string()),
     ];
     if !voters.is_empty() {
         let path = folder.join("00000000000000000000-0000000000.checkpoint");

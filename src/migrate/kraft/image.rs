@@ -36,6 +36,8 @@ pub(super) mod kind {
     pub const UNREGISTER_CONTROLLER: usize = 29;
 }
 
+pub const METADATA_VERSION: &str = "metadata.version";
+
 /// The first varint of every record's value.
 pub(super) const FRAME_VERSION: usize = 1;
 

@@ -14,7 +14,7 @@ pub use control::KraftVoter;
 #[cfg(test)]
 pub use error::KraftError;
 pub use folder::{create_folder, read_folder};
-pub use image::{KraftBroker, KraftImage, KraftPartition, KraftTopic, resource};
+pub use image::{KraftBroker, KraftImage, KraftPartition, KraftTopic, METADATA_VERSION, resource};
 pub use reader::KraftLog;
 #[cfg(feature = "unstable-internals")]
 pub use writer::{bootstrap_snapshot, segment};

@@ -19,6 +19,8 @@ pub struct KraftLog {
     /// The epoch of the last batch. An election compares this first, and then `end`.
     pub epoch: LeaderEpoch,
     pub end: Offset,
+    /// Whether a batch of a segment has been applied.
+    is_past_snapshot: bool,
     /// The records of a metadata transaction that has not ended, and so is not in `image`.
     transaction: Option<Vec<Vec<u8>>>,
 }
@@ -56,9 +58,16 @@ impl KraftLog {
             };
             bytes = &bytes[batch.bytes().len()..];
             let header = batch.header;
-            // A batch of an earlier epoch is from a history that a fetched snapshot has replaced.
-            if header.last_offset() < self.end || header.leader_epoch < self.epoch {
+            let is_of_earlier_epoch = header.leader_epoch < self.epoch;
+            // Such a batch may be from a history that a fetched snapshot has replaced.
+            if header.last_offset() < self.end || is_of_earlier_epoch && !self.is_past_snapshot {
                 continue;
+            }
+            // The checksum does not cover the epoch.
+            if is_of_earlier_epoch {
+                let (offset, found, before) = (header.base_offset, header.leader_epoch, self.epoch);
+                let problem = format!("offset {offset} has epoch {found}, after epoch {before}");
+                return Err(KraftError::inconsistent(problem));
             }
             if header.base_offset > self.end || header.last_offset() > MAX_OFFSET {
                 let (end, found) = (self.end, header.base_offset);
@@ -66,6 +75,7 @@ impl KraftLog {
                 return Err(KraftError::inconsistent(problem));
             }
             self.apply_batch(&batch, self.end)?;
+            self.is_past_snapshot = true;
             (self.epoch, self.end) = (header.leader_epoch, header.last_offset() + 1);
         }
         Ok(())

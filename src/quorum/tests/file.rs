@@ -199,6 +199,17 @@ fn every_kind() -> Vec<JournalEvent> {
         }
         .into(),
     ];
+    let origin = record::KafkaOrigin {
+        epoch: 6,
+        first_index: 900,
+        features: vec![("metadata.version".into(), 33)],
+        settings: vec![record::KafkaSetting {
+            resource_type: 16,
+            resource: "all".into(),
+            key: "interval.ms".into(),
+            value: "5000".into(),
+        }],
+    };
     vec![
         JournalEvent::Snapshot(meta, MetadataBatch(records[..8].into())),
         JournalEvent::Vote(Vote {
@@ -223,6 +234,10 @@ fn every_kind() -> Vec<JournalEvent> {
             EntryPayload::Normal(MetadataBatch([named.into()].into())),
         ),
         entry(27, EntryPayload::Normal(MetadataBatch(of_format_2.into()))),
+        entry(
+            28,
+            EntryPayload::Normal(MetadataBatch([origin.into()].into())),
+        ),
     ]
 }
 

@@ -32,6 +32,8 @@ pub struct Adoption {
     pub size_bytes: u64,
     /// The bytes of a torn write at the end, which the edits cut off as Kafka's recovery would.
     pub torn_bytes: u64,
+    /// Whether the flushed part was read too, because Kafka's files gave no state to start from.
+    pub was_scanned_whole: bool,
     pub edits: Vec<FileEdit>,
 }
 
@@ -62,6 +64,12 @@ pub async fn adopt<D: Disk>(
         scan.check_format(base, 0).await?;
     }
     let (mut state, scanned) = recover(&scan, &bases).await?;
+    let end = scanned.last().map_or(Offset(0), |last| last.end);
+    if end < checkpoint.recovery_point {
+        let flushed = checkpoint.recovery_point;
+        let reason = format!("it ends at offset {end}, and Kafka had flushed it to {flushed}");
+        return Err(LogError::damaged(files.folder.dir, 0, reason).into());
+    }
     let Some(last) = scanned.last() else {
         let empty = Adoption::default();
         return Ok(Adoption { edits, ..empty });
@@ -119,10 +127,13 @@ pub async fn adopt<D: Disk>(
             FileEdit::write(final_dir.join(BOUNDS_FILE), bounds.to_text()),
         ]);
     }
+    let flushed_end = scan.flushed.min(log_end);
+    let was_scanned_whole = state.point.offset <= bases[0] && bases[0] < flushed_end;
     Ok(Adoption {
         log_start,
         log_end,
         size_bytes,
+        was_scanned_whole,
         torn_bytes: all_bytes - size_bytes,
         edits,
     })

@@ -145,6 +145,43 @@ fn a_torn_tail_is_cut_and_damage_below_the_recovery_point_is_refused() {
 }
 
 #[test]
+fn a_log_that_ends_before_its_recovery_point_is_refused() {
+    let losses: [fn(&Fixture); 3] = [
+        |fixture| fixture.edit(&path(10, "log"), |bytes| bytes.truncate(300)),
+        |fixture| fixture.remove(&path(10, "log")),
+        |fixture| {
+            [0, 10]
+                .iter()
+                .for_each(|base| fixture.remove(&path(*base, "log")))
+        },
+    ];
+    for lose in losses {
+        let mut fixture = Fixture::small();
+        let log = fixture.open();
+        fill(&log, 15);
+        fixture.close(log);
+        lose(&fixture);
+        let refusal = fixture.take_over().unwrap_err().to_string();
+        assert!(refusal.contains("had flushed it to 15"), "{refusal}");
+    }
+}
+
+#[test]
+fn a_log_without_its_leader_epochs_is_read_whole() {
+    for has_epochs in [true, false] {
+        let mut fixture = Fixture::small();
+        let log = fixture.open();
+        fill(&log, 15);
+        fixture.close(log);
+        if !has_epochs {
+            fixture.remove(&Path::new(DIR).join("leader-epoch-checkpoint"));
+        }
+        assert_eq!(fixture.take_over().unwrap().was_scanned_whole, !has_epochs);
+        assert_eq!(fixture.open().epoch_at(Offset(3)), Some(LeaderEpoch(0)));
+    }
+}
+
+#[test]
 fn an_old_message_format_is_refused_and_never_cut_as_a_torn_tail() {
     let length_crc_and_magic = [0, 0, 0, 22, 1, 2, 3, 4, 1];
     let message = [&[0; 8][..], &length_crc_and_magic, &[0; 17]].concat();
