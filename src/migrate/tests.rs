@@ -282,25 +282,32 @@ fn no_acl_grants_more_after_a_migration() {
 }
 
 #[test]
-fn a_dynamic_security_setting_must_be_in_the_nodes_file() {
-    const KEY: &str = "listener.name.plaintext.ssl.client.auth";
-    let is_accepted = |broker: &str, in_file: &str| {
-        let flags = [
-            ("controller.quorum.voters", "1@127.0.0.1:1"),
-            (KEY, in_file),
-        ];
-        let flags = flags.map(|(key, value)| (key.into(), value.into())).into();
-        let (config, _) = config::load(Sources {
+fn a_protective_dynamic_setting_must_be_in_the_nodes_file() {
+    let in_file = [
+        ("controller.quorum.voters", "1@127.0.0.1:1"),
+        ("delete.topic.enable", "false"),
+    ];
+    let flags = in_file
+        .map(|(key, value)| (key.into(), value.into()))
+        .into();
+    let config = Arc::new(
+        config::load(Sources {
             flags,
             ..Sources::default()
         })
-        .unwrap();
+        .unwrap()
+        .0,
+    );
+    let is_accepted = |broker: &str, key: &str, value: &str| {
         let kafka = edited(|it| {
-            let values = [(KEY.into(), "required".into())].into();
+            let values = [(key.into(), value.into())].into();
             it.configs.insert((resource::BROKER, broker.into()), values);
         });
-        import::to_records(&log_of(&kafka), &Arc::new(config), &mut Vec::new()).is_ok()
+        import::to_records(&log_of(&kafka), &config, &mut Vec::new()).is_ok()
     };
-    assert!(!is_accepted("1", "none") && !is_accepted("", "none"));
-    assert!(is_accepted("1", "required") && is_accepted("3", "none"));
+    let client_auth = "listener.name.ssl.ssl.client.auth";
+    let by_broker = ["1", "", "3"].map(|broker| is_accepted(broker, client_auth, "required"));
+    assert_eq!(by_broker, [false, false, true]);
+    let by_value = ["false", "true"].map(|value| is_accepted("1", "delete.topic.enable", value));
+    assert_eq!(by_value, [true, false]);
 }
