@@ -24,7 +24,9 @@ def nodes(tmp_path_factory):
                 "controller.listener.names": "CONTROLLER",
                 "process.roles": "controller" if id < 3 else "broker",
                 "listeners": f"{'CONTROLLER' if id < 3 else 'PLAINTEXT'}://{node.address}",
-                "replica.selector.class": "org.apache.kafka.common.replica.RackAwareReplicaSelector",
+                "replica.selector.class": (
+                    "org.apache.kafka.common.replica.RackAwareReplicaSelector"
+                ),
                 "broker.rack": f"rack-{id}",
                 "broker.session.timeout.ms": 6000,
             }

@@ -93,7 +93,9 @@ def door(issuer, request, tmp_path_factory):
         "controller.listener.names": "CONTROLLER",
         "sasl.enabled.mechanisms": "OAUTHBEARER",
         f"{own}.sasl.jaas.config": f'{issuer.jaas} unsecuredLoginStringClaim_sub="none";',
-        f"{own}.sasl.server.callback.handler.class": f"{CLASSES}.OAuthBearerValidatorCallbackHandler",
+        f"{own}.sasl.server.callback.handler.class": (
+            f"{CLASSES}.OAuthBearerValidatorCallbackHandler"
+        ),
         "sasl.oauthbearer.jwks.endpoint.url": f"{issuer.url}/",
         "sasl.oauthbearer.expected.issuer": "us",
         "sasl.oauthbearer.expected.audience": "kafka",
