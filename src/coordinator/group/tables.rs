@@ -12,6 +12,7 @@ use crate::coordinator::group::record::consumer::{
     ConsumerGroupRecord, CurrentAssignment, GroupEpoch, MemberProfile, TargetEpoch,
     TopicIdPartitions,
 };
+use crate::protocol::TopicId;
 
 #[derive(Clone, Default)]
 pub(super) struct GroupTables {
@@ -66,6 +67,16 @@ pub(super) fn member_tombstones(id: &StrBytes) -> [ConsumerGroupRecord; 3] {
         ConsumerGroupRecord::Target(id.clone(), None),
         ConsumerGroupRecord::MemberProfile(id.clone(), None),
     ]
+}
+
+/// Hashes distinct topics, each with a number that stands for its partitions, in any order.
+pub(super) fn hash_topics(topics: impl Iterator<Item = (TopicId, u64)>) -> i64 {
+    // Topic ids are random, so they need no more mixing than this.
+    let hashes = topics.map(|(id, partitions)| {
+        let (high, low) = id.0.as_u64_pair();
+        ((high ^ low) | 1).wrapping_mul(2 * partitions + 1)
+    });
+    hashes.fold(0, u64::wrapping_add) as i64
 }
 
 fn set<T>(table: &mut BTreeMap<StrBytes, T>, id: StrBytes, value: Option<T>) {

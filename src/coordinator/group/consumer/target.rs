@@ -13,6 +13,7 @@ use crate::coordinator::group::GroupSettings;
 use crate::coordinator::group::record::consumer::{
     ConsumerGroupRecord, GroupEpoch, MemberProfile, Subscription, TargetEpoch, TopicIdPartitions,
 };
+use crate::coordinator::group::tables::hash_topics;
 use crate::coordinator::{Now, TopicLookup};
 use crate::protocol::pattern::Pattern;
 
@@ -78,6 +79,7 @@ impl ConsumerGroup {
     pub(super) fn update_targets(&mut self, settings: &GroupSettings, now: Now<'_>) {
         if !self.are_topics_current
             && self.refresh_topics(now.topics) != self.live.group.topics_hash
+            && self.format_1_hash(now.topics) != self.live.group.topics_hash
         {
             self.bump_epoch(now);
         }
@@ -159,9 +161,17 @@ impl ConsumerGroup {
         self.patterns.retain(|regex, _| regexes.contains(regex));
         self.resolve_patterns(topics);
         self.are_topics_current = true;
-        let subscriptions = self.index.subscribers.keys();
-        let subscribed = subscriptions.flat_map(|it| self.topics_of(it, topics));
-        metadata_hash::of_topics(subscribed, topics)
+        metadata_hash::of_topics(self.subscribed(topics), topics)
+    }
+
+    /// The hash that format 1 stored. A group keeps it until its epoch is bumped for another reason.
+    fn format_1_hash(&self, topics: &dyn TopicLookup) -> i64 {
+        let distinct: HashSet<_> = self.subscribed(topics).collect();
+        hash_topics(distinct.into_iter().map(|(id, size)| (id, size as u64)))
+    }
+
+    fn subscribed(&self, topics: &dyn TopicLookup) -> impl Iterator<Item = TopicIdAndSize> {
+        (self.index.subscribers.keys()).flat_map(|it| self.topics_of(it, topics))
     }
 
     /// Yields a topic twice if it is both named and matched.

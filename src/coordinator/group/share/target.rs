@@ -10,6 +10,7 @@ use crate::coordinator::group::record::consumer::{
     ConsumerGroupRecord, GroupEpoch, TargetEpoch, TopicIdPartition, TopicIdPartitions,
 };
 use crate::coordinator::group::settings::ShareSettings;
+use crate::coordinator::group::tables::hash_topics;
 use crate::coordinator::{Now, TopicLookup};
 use crate::protocol::TopicId;
 
@@ -97,14 +98,4 @@ impl ShareGroup {
         (self.are_topics_current, self.lacks_state) = (true, lacks_state);
         hash
     }
-}
-
-/// Hashes distinct topics, each with a number that stands for its partitions, in any order.
-fn hash_topics(topics: impl Iterator<Item = (TopicId, u64)>) -> i64 {
-    // Topic ids are random, so they need no more mixing than this.
-    let hashes = topics.map(|(id, partitions)| {
-        let (high, low) = id.0.as_u64_pair();
-        ((high ^ low) | 1).wrapping_mul(2 * partitions + 1)
-    });
-    hashes.fold(0, u64::wrapping_add) as i64
 }
