@@ -5,6 +5,7 @@ It runs on one node with default settings and a warm page cache.
 
 import dataclasses
 import os
+import resource
 import shutil
 import time
 from collections import Counter
@@ -24,6 +25,7 @@ TOPIC_PARTITIONS = 500
 RECORD_BYTES = 1024
 RECORDS_PER_FLUSH = 32 * 1024
 WITHIN_S = 900
+SPARE_FILES = 1000
 
 
 class Size(NamedTuple):
@@ -93,6 +95,10 @@ class Measurement:
             migration = Migration(self.deployment.programs.hayase, direction, self.server)
             migration.succeed("--execute", within_s=WITHIN_S)
         migrated = time.monotonic()
+        # Kafka keeps every segment open, and the take-over has added one to each partition.
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        if direction == "to-kafka" and 2 * self.size.partitions + SPARE_FILES > limit:
+            return f"{migrated - began:.1f} s to migrate; Kafka needs more than {limit:,} files"
         self.deployment.launch(is_kafka=direction != "from-kafka")
         self.wait_until_answering()
         self.write(1, is_idempotent=False)
