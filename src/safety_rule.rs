@@ -41,6 +41,9 @@ pub enum SafetyRule {
     /// A replica in an offline directory starts afresh only if another one is in sync.
     PeerBeforeRebuilding,
 
+    /// Requests wait while their replica moves to another shard.
+    RequestsWaitForMove,
+
     /// A write in the journal is not durable before the writes below it are.
     JournalAfterFsync,
     /// A journal file is reused only when its logs are flushed.

@@ -22,6 +22,7 @@ use crate::runtime::{
 };
 use crate::security::Listeners;
 use crate::server::auth::PasswordVerifier;
+use crate::server::balancer;
 use crate::server::limits::{ConnectionLimiter, MemoryBudget, SharedQuotaTracker};
 use crate::server::listener::{self, ClientSockets};
 use crate::server::node::Node;
@@ -368,6 +369,7 @@ impl Broker {
             first.node.control.relay_to(move |relayed| {
                 mailbox.post(|| runtime::spawn(listener::serve_relayed(Shard::current(), relayed)));
             });
+            balancer::start(&first);
             if !is_alone {
                 runtime::spawn(watchdog::report_images(first));
             }

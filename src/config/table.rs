@@ -131,6 +131,10 @@ table! {
         controlled_shutdown_enable: bool = Setting::new("controlled.shutdown.enable", Bool, "true");
         /// Forces appends and fetches through io_uring, plain system calls, or epoll and I/O threads.
         io_mode: IoMode = Setting::new("io.mode", OneOf(&["auto", "uring", "syscall", "epoll"]), "auto");
+        /// Whether hot partitions move to less loaded shards.
+        shard_balance_partitions: bool = Setting::new("shard.balance.partitions.enable", Bool, "true").dynamic();
+        /// How often the load of shards is sampled. A move takes five samples that call for it.
+        shard_balance_interval_ms: u64 = Setting::new("shard.balance.interval.ms", Int(10), "2000");
         /// The largest request. A larger one closes its connection.
         socket_request_max_bytes: usize = Setting::new("socket.request.max.bytes", Int(1), "104857600");
         /// The memory for connections, requests, replies and caches; -1 takes half of the cgroup's limit or the machine's memory.

@@ -4,7 +4,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::monitor::BrokerMonitor;
-use crate::runtime;
+use crate::server::shard::Shard;
+use crate::{partition, runtime};
 
 impl BrokerMonitor {
     /// Injects the fault that `HAYASE_TEST_FAULT` names, if it is set.
@@ -26,7 +27,23 @@ impl BrokerMonitor {
                 last.post(|| runtime::spawn(runtime::unblock(wait_for_release)));
                 node.control.pretend_stall();
             }
+            "moves" => self.mailboxes[0].post(|| runtime::spawn(keep_moving_partitions())),
             other => panic!("no fault is called {other}"),
+        }
+    }
+}
+
+/// Moves random replicas to random shards, whatever their load.
+async fn keep_moving_partitions() {
+    let first = Shard::current();
+    loop {
+        runtime::sleep(Duration::from_millis(fastrand::u64(5..50))).await;
+        let ids = first.call_all(|shard| async move {
+            Vec::from_iter(shard.replicas.partitions().iter().map(|it| it.id))
+        });
+        let target = fastrand::usize(..first.node.mailboxes.len());
+        if let Some(id) = fastrand::choice(ids.await.concat()) {
+            partition::move_to_manager(&first.replicas, id, target).await;
         }
     }
 }

@@ -149,6 +149,7 @@ impl<E: Environment> LeaderWriter<'_, E> {
     pub async fn append_queued(&self) {
         let (partition, open, log) = (self.partition, self.open, &*self.open.log);
         let (mut batches, mut waiters) = open.queue.borrow_mut().take();
+        let (_appending, batch_count) = (open.appending.clone(), batches.len());
         let epoch = open.replication.borrow().check_write(Acks::Leader);
         let first_batches = self.reject_inadmissible(&mut batches, &mut waiters);
         if batches.is_empty() {
@@ -194,6 +195,7 @@ impl<E: Environment> LeaderWriter<'_, E> {
         for (retry, waiter) in retries {
             self.verify_retry(retry, epoch, waiter);
         }
+        partition.add_load(batch_count, new_bytes as usize);
         partition.env().record(ReplicaEvent::Appended {
             topic: partition.id.topic,
             bytes: new_bytes,
@@ -284,7 +286,9 @@ impl<E: Environment> LeaderWriter<'_, E> {
         let Ok(log) = partition.leader_log() else {
             return ack.send(Err(ErrorCode::NotLeaderOrFollower));
         };
+        let appending = self.open.appending.clone();
         self.partition.env().spawn_background(async move {
+            let _appending = appending;
             let found = find_original(&partition, &retry_search, &log, retry).await;
             // After a change of leader the log may have been truncated during the search.
             let is_same = |open: &Rc<OpenLog<_>>| {

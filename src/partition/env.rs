@@ -62,6 +62,8 @@ pub trait Environment: Sized + 'static {
     ) -> Vec<T>;
     /// Assigns the local replicas in `image` to managers. A replica keeps the manager that it has.
     fn place(&self, image: &Arc<ClusterImage>) -> Self::Placement;
+    /// The published placement, but with this replica on the manager with the index `manager`.
+    fn place_on(&self, id: PartitionId, manager: usize) -> Self::Placement;
     /// Whether `placement` gives the replica to this manager.
     fn owns(&self, placement: &Self::Placement, id: PartitionId) -> bool;
     /// From now on requests are to be routed by `placement` and its image.
@@ -114,6 +116,7 @@ pub enum Managers {
     First,
     /// None, if the broker has no such replica.
     OwnerOf(PartitionId),
+    At(usize),
     All,
 }
 
@@ -142,6 +145,9 @@ pub enum ReplicaEvent {
     ScrubPassEnded,
     /// To another of the broker's directories.
     Moved,
+    MovedToShard,
+    /// Requests were held for a move to another shard, and the replica has stayed.
+    ShardMoveCalledOff,
     /// A replica has given up its offline directory.
     RebuildStarted,
     /// To a member of a share group.

@@ -14,6 +14,7 @@ use super::checkpoint_files::Checkpoints;
 use super::context::{Context, ManagerConfig};
 use super::coordinators::{self, CoordinatorHost, Coordinators, HostedCoordinator};
 use super::env::{Environment, FileOf, FixedMap};
+use super::move_gate::MoveGate;
 use super::open_log::{AppendOptions, PendingAcks};
 use super::read::{FetchLimits, FetchingFollower, PartitionRead, PartitionReader, WatchedFetch};
 use super::rejected_batches::TopicKey;
@@ -48,6 +49,8 @@ pub(super) enum FolderWork {
 pub(super) struct MetadataProgress {
     /// Held while an image is applied, and for good once the broker stops.
     pub lock: Semaphore,
+    /// Held while a replica moves to another manager.
+    pub handover: Semaphore,
     /// The images whose work on folders has not ended.
     pub unfinished: RefCell<BTreeMap<ImageVersion, FolderWork>>,
     pub changed: Signal,
@@ -70,6 +73,7 @@ pub struct ReplicaManager<E: Environment> {
     pub(super) deltas: RefCell<BTreeMap<ImageVersion, ReplicaDelta<E>>>,
     pub(super) coordinators: Coordinators<E>,
     pub shares: Shares<E>,
+    pub gate: MoveGate,
     /// These three are used on the first manager only.
     pub(super) checkpoints: Checkpoints<E::Disk>,
     pub(super) homes: Homes<E::Disk>,
@@ -91,8 +95,10 @@ impl<E: Environment> ReplicaManager<E> {
             deltas: RefCell::default(),
             coordinators: Coordinators::default(),
             shares: Shares::default(),
+            gate: MoveGate::default(),
             progress: MetadataProgress {
                 lock: Semaphore::new(1),
+                handover: Semaphore::new(1),
                 unfinished: RefCell::default(),
                 changed: Signal::default(),
             },
@@ -113,6 +119,13 @@ impl<E: Environment> ReplicaManager<E> {
 
     pub fn partitions(&self) -> Vec<Rc<Partition<E>>> {
         self.partitions.borrow().values().cloned().collect()
+    }
+
+    /// The [load](super::load_of) of each replica that has had any since the last call.
+    pub fn take_loads(&self) -> Vec<(PartitionId, u64)> {
+        let partitions = self.partitions.borrow();
+        let loads = partitions.values().map(|it| (it.id, it.load.take()));
+        loads.filter(|(_, load)| *load > 0).collect()
     }
 
     /// Waits until this manager has published the image `version`. The first manager also waits until
@@ -197,6 +210,7 @@ impl<E: Environment> ReplicaManager<E> {
         limits: FetchLimits,
         follower: Option<&FetchingFollower>,
     ) -> Vec<Result<PartitionRead<FileOf<E>>, ErrorCode>> {
+        let _in_progress = self.gate.begin_request();
         let follower = follower.map(|it| (it, BrokerStatus::of(&self.context.image(), it.node)));
         let mut results = Vec::with_capacity(fetches.len());
         let (mut found_bytes, allowance) = (0, SegmentOpenBudget::default());
@@ -214,6 +228,7 @@ impl<E: Environment> ReplicaManager<E> {
             let result = reader.read(limits, found_bytes).await;
             if let Some(range) = result.as_ref().ok().and_then(|it| it.range.as_ref()) {
                 found_bytes += range.length;
+                partition.add_load(1, range.length);
                 if allowance.is_spent() {
                     found_bytes = found_bytes.max(limits.max_bytes);
                 }
@@ -238,6 +253,7 @@ impl<E: Environment> ReplicaManager<E> {
         id: PartitionId,
         asked: &FetchPartition,
     ) -> (PartitionData, Option<FileRange<FileOf<E>>>) {
+        let _in_progress = self.gate.begin_request();
         mend::read_for_peer(self.partition(id).as_deref(), asked).await
     }
 

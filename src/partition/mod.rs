@@ -7,6 +7,7 @@
 //! | Modules, lowest first | Job |
 //! |---|---|
 //! | `env`, `log_dir`, `context` | The surroundings, and what the replicas of one manager share |
+//! | `load`, `move_gate` | How work is counted; holding requests while a replica changes managers |
 //! | `lifecycle`, `open_log`, `state` | One replica's state: [`Partition`] |
 //! | `append`, `flush`, `follow`, `read` | The leader's writes, fsync, the follower's writes, fetches |
 //! | `failure`, `mend`, `retention` | Failed and damaged logs; deleting old records |
@@ -16,6 +17,7 @@
 //! | `leader_call`, `shares` | Share groups' deliveries from the partitions that are led here |
 //! | `manager`, `share_requests` | The map of replicas, and the entry points for requests |
 //! | `journal`, `dirs`, `fetcher`, `controller_channel`, `maintenance` | A manager's background tasks |
+//! | `handover` | Moving a replica to another manager |
 //! | `origins`, `reconcile` | Start, stop, and applying metadata to all managers |
 
 mod append;
@@ -32,13 +34,16 @@ mod fetcher;
 mod flush;
 mod folders;
 mod follow;
+mod handover;
 mod journal;
 mod leader_call;
 mod lifecycle;
+mod load;
 mod log_dir;
 mod maintenance;
 mod manager;
 mod mend;
+mod move_gate;
 mod open_log;
 mod origins;
 mod read;
@@ -63,10 +68,13 @@ pub use self::dirs::requests::{
     probed_space, size_of_log,
 };
 pub use self::env::{CommandError, Environment, Managers, ReplicaEvent};
+pub use self::handover::{can_move, move_to_manager};
 pub use self::leader_call::{LeaderCall, LeaderReply, is_transient};
 pub use self::lifecycle::CloseOutcome;
+pub use self::load::load_of;
 pub use self::manager::ReplicaManager;
 pub use self::mend::ANY_REPLICA;
+pub use self::move_gate::RequestKind;
 pub use self::open_log::{AppendOptions, AppendResult, PendingAcks};
 pub use self::read::{
     FetchLimits, FetchingFollower, Locality, LogBounds, PartitionFetch, PartitionRead,

@@ -119,6 +119,8 @@ pub(super) struct OpenLog<D: Disk> {
     /// The topic's settings have changed since the replica's task last looked.
     pub config_is_new: Cell<bool>,
     pub queue: RefCell<AppendQueue>,
+    /// Cloned for as long as batches are neither in `queue` nor waiting in `replication`.
+    pub appending: Rc<()>,
     /// New producers' first batches that a failure of the log could still take, each with the log end
     /// after its write.
     pub first_batches: RefCell<Vec<(Offset, BatchHeader)>>,
@@ -138,10 +140,17 @@ impl<D: Disk> OpenLog<D> {
             role_is_stale: Cell::new(true),
             config_is_new: Cell::new(false),
             queue: RefCell::default(),
+            appending: Rc::default(),
             first_batches: RefCell::default(),
             replies: RefCell::default(),
             timer_ms: Cell::new(i64::MAX),
             timer_is_late: Signal::default(),
         }
+    }
+
+    pub fn has_unanswered_writes(&self) -> bool {
+        !self.queue.borrow().is_empty()
+            || Rc::strong_count(&self.appending) > 1
+            || self.replication.borrow().has_waiters()
     }
 }

@@ -12,6 +12,7 @@ use super::context::{CheckpointWrite, Context};
 use super::damage::{DamageReports, RepeatedFetches};
 use super::env::{Environment, ReplicaEvent};
 use super::lifecycle::{CloseOutcome, Lifecycle, StopMode};
+use super::load::load_of;
 use super::log_dir::{Location, LogDir};
 use super::open_log::{OpenLog, Replication};
 use super::throttle::{Throttle, ThrottleSide};
@@ -20,7 +21,7 @@ use super::watchers::FetchWatchers;
 use crate::config::TopicConfig;
 use crate::metadata::{LogSummary, PartitionState, Topic};
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
-use crate::replication::{FlushPolicy, ReplicaSettings};
+use crate::replication::{FlushPolicy, ReplicaSettings, SavedRole};
 use crate::runtime::Signal;
 use crate::storage::{Checkpoint, Log, LogError};
 
@@ -58,6 +59,12 @@ pub struct Partition<E: Environment> {
     pub(super) verification: RefCell<VerificationState>,
     pub(super) damage: DamageReports,
     pub(super) repeated_fetches: RefCell<RepeatedFetches>,
+    /// Since it was last sampled.
+    pub(super) load: Cell<u64>,
+    /// Whether the log is being closed so that another manager can open it.
+    pub(super) is_handover_due: Cell<bool>,
+    /// Set from then until that manager has opened it.
+    pub(super) saved_role: RefCell<Option<Box<SavedRole>>>,
 }
 
 // The metadata.
@@ -88,6 +95,9 @@ impl<E: Environment> Partition<E> {
             verification: RefCell::default(),
             damage: DamageReports::default(),
             repeated_fetches: RefCell::default(),
+            load: Cell::new(0),
+            is_handover_due: Cell::new(false),
+            saved_role: RefCell::default(),
         }
     }
 
@@ -119,6 +129,14 @@ impl<E: Environment> Partition<E> {
 
     pub fn config(&self) -> Arc<TopicConfig> {
         self.metadata.borrow().config.clone()
+    }
+
+    pub(super) fn topic_metadata(&self) -> Arc<Topic> {
+        self.metadata.borrow().clone()
+    }
+
+    pub(super) fn add_load(&self, operations: usize, size_bytes: usize) {
+        (self.load).update(|load| load + load_of(operations, size_bytes));
     }
 
     pub(super) fn assignment(&self) -> Ref<'_, PartitionState> {
@@ -300,10 +318,11 @@ impl<E: Environment> Partition<E> {
 
     /// Whether the log is damaged, missing, or waits to be opened again.
     pub fn is_impaired(&self) -> bool {
-        matches!(
-            *self.lifecycle(),
-            Lifecycle::Damaged { .. } | Lifecycle::Offline(_)
-        )
+        match *self.lifecycle() {
+            Lifecycle::Damaged { .. } => true,
+            Lifecycle::Offline(_) => !self.is_handover_due.get(),
+            _ => false,
+        }
     }
 
     /// Whether the open log has holes that cannot be filled.

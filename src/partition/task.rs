@@ -22,7 +22,7 @@ use super::relocate::{self, Move};
 use super::state::Partition;
 use super::{folders, mend, replay};
 use crate::protocol::ErrorCode;
-use crate::replication::NO_EPOCH;
+use crate::replication::{NO_EPOCH, SavedRole};
 use crate::runtime::{Receiver, Semaphore, race};
 use crate::safety_rule::SafetyRule;
 use crate::storage::{Checkpoint, Log, LogError};
@@ -48,13 +48,21 @@ pub(super) fn spawn<E: Environment>(
         partition.last_checkpoint.set(checkpoint);
         partition.high_watermark.set(high_watermark);
     }
+    let was_handed_over = partition.saved_role.borrow().is_some();
     let mut task = ReplicaTask {
         partition: partition.clone(),
-        outcome: CloseOutcome::NeedsRecovery,
+        outcome: match was_handed_over {
+            true => CloseOutcome::Clean,
+            false => CloseOutcome::NeedsRecovery,
+        },
         was_just_mended: false,
-        may_have_fetched: false,
+        may_have_fetched: was_handed_over,
     };
     partition.env().spawn(async move {
+        if was_handed_over {
+            let (partition, synced) = (&task.partition, task.partition.checkpoint().recovery_point);
+            Box::pin((partition.dir().journal.synced_offsets).record(partition.id, synced)).await;
+        }
         let may_open = async { _ = folder_is_free.await };
         may_open.or(task.partition.wait_for_stop_request()).await;
         task.run(origin).await;
@@ -104,6 +112,7 @@ impl<E: Environment> ReplicaTask<E> {
             };
             let opened = opened.await;
             partition.location.is_switch_due.set(false);
+            partition.saved_role.take();
             let loss = match opened {
                 Ok(open) => {
                     (backoff, has_reported, self.was_just_mended) = (FIRST_BACKOFF, false, false);
@@ -238,10 +247,20 @@ impl<E: Environment> ReplicaTask<E> {
         }
         // A new log would not wait for a follower that such a proposal adds. A report voids it.
         let has_proposed = open.replication.borrow().has_pending_proposal();
+        let role = (partition.is_handover_due.get()).then(|| save_role(partition, &open));
         let log = open.log.clone();
         drop(open);
         self.outcome = with_open_permit(partition, || close(partition, &log, is_given_up)).await;
         let is_whole = self.outcome == CloseOutcome::Clean && !is_given_up;
+        if role.is_some() {
+            if is_whole && !partition.is_stopping() && partition.location.destination().is_none() {
+                partition.saved_role.replace(role);
+                partition.request_stop(StopMode::Close);
+                return None;
+            }
+            partition.is_handover_due.set(false);
+            partition.changed.notify();
+        }
         if let Some(ready) = ready_move
             .take()
             .filter(|_| is_whole && !partition.is_stopping())
@@ -314,13 +333,17 @@ async fn open<E: Environment>(
             .record(partition.id, log.recovery_point()))
         .await;
     }
-    let replication = Replication::new(
+    let mut replication = Replication::new(
         context.node_id(),
         partition.replication_settings(),
         &log,
         partition.high_watermark(),
         context.env.steady_ms(),
     );
+    if let Some(epoch) = (partition.saved_role.take()).and_then(|it| replication.restore_role(*it))
+    {
+        log.begin_epoch(epoch).await;
+    }
     let open = Rc::new(OpenLog::new(log, replication));
     take_role(partition, &open).await;
     Ok(open)
@@ -457,10 +480,22 @@ async fn timer_loop<E: Environment>(partition: &Partition<E>, open: &OpenLog<E::
         let wait_ms = due_ms.map(|due_ms| due_ms.saturating_sub(context.env.steady_ms()));
         (open.timer_is_late.notified().or(context.sleep_ms(wait_ms))).await;
         partition.step(open, |replication| {
-            for (follower, at_ms) in partition.watchers.borrow().last_fetches() {
-                replication.handle_still_fetching(follower, at_ms);
-            }
+            note_idle_followers(partition, replication);
             replication.tick(context.env.steady_ms());
         });
     }
+}
+
+/// A follower that has nothing to fetch is not read, and is alive all the same.
+fn note_idle_followers<E: Environment>(partition: &Partition<E>, replication: &mut Replication) {
+    for (follower, at_ms) in partition.watchers.borrow().last_fetches() {
+        replication.handle_still_fetching(follower, at_ms);
+    }
+}
+
+fn save_role<E: Environment>(partition: &Partition<E>, open: &OpenLog<E::Disk>) -> Box<SavedRole> {
+    partition.step(open, |replication| {
+        note_idle_followers(partition, replication);
+        Box::new(replication.save_role(partition.env().steady_ms()))
+    })
 }

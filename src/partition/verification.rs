@@ -30,7 +30,7 @@ impl VerificationGuard {
 }
 
 /// What this leader has enqueued for transactional producers. It lasts for one leader epoch.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct VerificationState {
     /// How many markers have been enqueued.
     markers: u64,
@@ -39,6 +39,7 @@ pub(super) struct VerificationState {
     ended: HashMap<ProducerId, LastMarker>,
 }
 
+#[derive(Clone)]
 struct LastMarker {
     epoch: i16,
     /// It ended a transaction of an earlier epoch. In the second version of the protocol the next

@@ -14,7 +14,7 @@ pub(super) const RETRY_BACKOFF_MS: i64 = 250;
 pub(super) const JOIN_WAIT_MS: i64 = 500;
 const NO_BROKER_EPOCH: i64 = -1;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct FollowerProgress {
     node: NodeId,
     broker_epoch: i64,
@@ -63,7 +63,7 @@ enum ProposalStage {
     Committed,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct PendingProposal {
     proposal: IsrProposal,
     stage: ProposalStage,
@@ -71,7 +71,7 @@ struct PendingProposal {
     may_have_arrived: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct IsrTracker {
     /// The log end offset when this leader epoch began.
     pub epoch_start: Offset,
@@ -295,6 +295,13 @@ impl IsrTracker {
 
     pub fn has_pending_proposal(&self) -> bool {
         self.pending.is_some()
+    }
+
+    /// The outcome of any proposal in flight will never arrive.
+    pub fn handle_lost_outcome(&mut self, now_ms: i64) {
+        if let Some(proposal) = self.pending.as_ref().map(|it| it.proposal.clone()) {
+            self.handle_proposal_outcome(&proposal, ProposalOutcome::Unknown, now_ms);
+        }
     }
 
     pub fn poll_proposal(&mut self) -> Option<IsrProposal> {

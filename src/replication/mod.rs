@@ -24,6 +24,6 @@ pub use self::messages::{
     BrokerStatus, FetchPosition, FetchReply, FollowerAction, FollowerFetch, IsrProposal, LogReport,
     ProposalOutcome,
 };
-pub use self::replica::Replica;
+pub use self::replica::{Replica, SavedRole};
 pub use self::settings::{Acks, FlushPolicy, ReplicaSettings};
 pub use self::syncs::SYNC_NOW;

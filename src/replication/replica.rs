@@ -9,7 +9,7 @@ use crate::metadata::PartitionState;
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset};
 use crate::safety_rule::SafetyRule;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum ReplicaRole {
     /// The partition has no leader. `recovering` if the ISR and the ELR are empty too.
     Leaderless {
@@ -21,7 +21,7 @@ pub(super) enum ReplicaRole {
 
 /// The highest offsets that this epoch's leader has reported since the two logs were found to
 /// match.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct FollowerState {
     pub leader: NodeId,
     pub high_watermark: Offset,
@@ -36,6 +36,15 @@ impl FollowerState {
             log_start: Offset(0),
         }
     }
+}
+
+/// What a replica knows of its peers, kept while its log is closed and opened again.
+#[derive(Clone, Debug)]
+pub struct SavedRole {
+    role: ReplicaRole,
+    leader_epoch: LeaderEpoch,
+    partition_epoch: i32,
+    log_end: Offset,
 }
 
 /// The replication state of one open log. `W` is a producer that waits for its acknowledgement.
@@ -85,6 +94,36 @@ impl<W> Replica<W> {
         };
         replica.assert_invariants();
         replica
+    }
+
+    /// Call after the last event. A proposal in flight is sent again after [`Self::restore_role`].
+    pub fn save_role(&self, now_ms: i64) -> SavedRole {
+        let mut role = self.role.clone();
+        if let ReplicaRole::Leader(isr) = &mut role {
+            isr.handle_lost_outcome(now_ms);
+        }
+        SavedRole {
+            role,
+            leader_epoch: self.leader_epoch,
+            partition_epoch: self.partition_epoch,
+            log_end: self.syncs.log_end,
+        }
+    }
+
+    /// Gives a new replica the saved role, unless its log has changed since. For a leader, gives the
+    /// epoch that the log must begin again, since it forgets an epoch that has no records.
+    pub fn restore_role(&mut self, saved: SavedRole) -> Option<LeaderEpoch> {
+        assert_eq!(self.leader_epoch, NO_EPOCH, "the replica has no role yet");
+        if saved.log_end == self.syncs.log_end {
+            self.role = saved.role;
+            (self.leader_epoch, self.partition_epoch) = (saved.leader_epoch, saved.partition_epoch);
+        }
+        self.assert_invariants();
+        self.is_leader().then_some(self.leader_epoch)
+    }
+
+    pub fn has_waiters(&self) -> bool {
+        !self.sync_waiters.is_empty() || !self.commit_waiters.is_empty()
     }
 
     pub fn is_leader(&self) -> bool {

@@ -30,6 +30,10 @@ impl<W> Waiters<W> {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty() && self.failed.is_empty()
+    }
+
     pub fn add(&mut self, last_offset: Offset, deadline_ms: i64, waiter: W) {
         let waiting = PendingAck {
             last_offset,

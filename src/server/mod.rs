@@ -12,6 +12,7 @@
 //! | `node` | The state that all shards share |
 //! | `peers` | Connections and requests to other brokers |
 //! | `shard` | One core's state and replicas, and messages between shards |
+//! | `balancer` | Measures the shards' load, and moves hot partitions between them |
 //! | `coordinators` | Routing to group and transaction coordinators |
 //! | `log_ranges` | The leaders' start and end offsets, for groups' lag |
 //! | `connection` | One client connection's state, input and output |
@@ -21,6 +22,7 @@
 
 mod api;
 pub mod auth;
+pub mod balancer;
 mod connection;
 pub mod coordinators;
 mod fetch;

@@ -17,7 +17,7 @@ use super::fetch_wakers::{FetchWaker, WokenSlots};
 use super::shard::Shard;
 use super::view::Route;
 use crate::coordinator::share::{AckError, Acknowledgement, Holder, ShareKey};
-use crate::partition::{self, ShareFetch, ShareRead};
+use crate::partition::{self, RequestKind, ShareFetch, ShareRead};
 use crate::protocol::{ErrorCode, PartitionId, TopicRef};
 use crate::runtime::{self, SharedFile};
 use crate::security::acl::Operation;
@@ -261,10 +261,18 @@ impl ShareSession {
                 Err(code) => results.push((id, Err(code))),
             }
         }
-        for (owner, asked) in by_owner {
+        for (owner, mut asked) in by_owner {
             if left.is_spent() {
                 break;
             }
+            let is_asked = |id| asked.iter().any(|(key, _)| key.partition == id);
+            (self.shard.replicas.gate.pass(RequestKind::Other, is_asked)).await;
+            // One that has moved to another shard meanwhile is asked again in the next round.
+            let view = self.shard.view();
+            let has_moved = |(key, _): &mut (ShareKey, _)| {
+                view.owner_of(key.partition).is_some_and(|now| now != owner)
+            };
+            (asked.extract_if(.., has_moved)).for_each(|it| self.shard.fetch_wakers.wake(it.1));
             let slots =
                 Vec::from_iter(asked.iter().map(|(key, waker)| (waker.slot, key.partition)));
             // Noted first, since this future may be dropped with its connection.

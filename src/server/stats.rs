@@ -44,6 +44,10 @@ events! {
     Mended => "hayase_log_mends",
     /// Replicas that have moved to another of the broker's directories.
     Moved => "hayase_replica_moves",
+    /// Replicas that have moved to another shard.
+    MovedToShard => "hayase_partition_shard_moves",
+    /// Such moves that held requests back, and were then called off.
+    ShardMoveCalledOff => "hayase_partition_shard_moves_called_off",
     /// Replicas that have started afresh because their directory is offline.
     RebuildStarted => "hayase_replica_rebuilds",
     /// Records that members of share groups have acquired.

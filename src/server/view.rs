@@ -97,6 +97,20 @@ impl View {
         }
     }
 
+    /// This view with a local replica on another shard.
+    pub fn with_owner(&self, id: PartitionId, owner: ShardId) -> Self {
+        let (mut topics, mut totals) = (self.topics.clone(), self.totals.clone());
+        let topic = topics.get_mut(&id.topic).expect("the replica is placed");
+        let old = Arc::make_mut(&mut topic.owners)[id.index as usize].replace(owner);
+        totals[old.expect("the replica is placed").0] -= 1;
+        totals[owner.0] += 1;
+        Self {
+            image: self.image.clone(),
+            topics,
+            totals,
+        }
+    }
+
     pub fn topic(&self, topic: &TopicRef) -> Result<&HostedTopic, ErrorCode> {
         match topic {
             TopicRef::Name(name) => self.topic_by_name(name),
@@ -142,6 +156,10 @@ impl CurrentView {
 
     pub fn image(&self) -> Arc<ClusterImage> {
         self.view.borrow().image.clone()
+    }
+
+    pub fn is(&self, view: &ShardView) -> bool {
+        Rc::ptr_eq(&self.view.borrow(), view)
     }
 
     /// Asked for every request, so it clones no `Arc`.

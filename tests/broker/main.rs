@@ -37,6 +37,7 @@ mod repair;
 mod run_time_settings;
 mod security;
 mod settings;
+mod shard_moves;
 mod shares;
 mod topics;
 mod transactions;

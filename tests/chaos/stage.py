@@ -31,6 +31,8 @@ BROKER_SETTINGS = {
     # Replicas compact at different times, and could then not be compared.
     "log.cleaner.enable": "false",
 }
+# Only a build for tests reads it.
+FAULT_VARIABLE = "HAYASE_TEST_FAULT"
 
 
 class Options(NamedTuple):
@@ -114,7 +116,9 @@ class Stage(abc.ABC):
             settings = {"node.id": str(node.id), **settings}
             data = Path(",".join(str(volume.data) for volume in node.log_volumes))
             serve = hayase_command(self.cluster.hayase, node.address, data, settings)
-            node.command = [*node.network.enter, *node.clock.enter, *serve]
+            # The load is too light to move partitions between shards, so they move at random.
+            moving = ["env", f"{FAULT_VARIABLE}=moves"]
+            node.command = [*node.network.enter, *moving, *node.clock.enter, *serve]
 
     def start(self, is_lone: bool) -> None:
         self.configure(is_lone)
@@ -154,9 +158,14 @@ class Stage(abc.ABC):
             # A coordinator may have been writing.
             shared = [log[: min(map(len, logs))] for log in logs]
             faults += [f"{fault} ({topic}-{index})" for fault in compare_replicas(shared)]
+        moves = 0
         for node in self.nodes:
             lines = node.log.read_text(errors="replace").splitlines()
+            moves += sum("has moved from shard" in line for line in lines)
             faults += [f"panic: {node}: {line}" for line in lines if "panicked at" in line]
+        print(f"{self.home.name}: {moves} moves between shards", flush=True)
+        if not moves and FAULT_VARIABLE.encode() in self.cluster.hayase.read_bytes():
+            faults.append("unmoved: no partition has changed shards")
         kinds: Counter[str] = Counter()
         for fault in faults:
             kinds[kind := fault.split(":")[0]] += 1

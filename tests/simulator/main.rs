@@ -107,6 +107,29 @@ fn one_of_several_directories_can_fail() {
 }
 
 #[test]
+fn replicas_move_between_shards_under_faults() {
+    for (load, has_directories, usual_count) in [
+        (Load::Records, false, 32),
+        (Load::Records, true, 8),
+        (Load::Coordinators, false, 4),
+        (Load::Queue, false, 2),
+    ] {
+        let scenario = Scenario {
+            has_directories,
+            has_shard_moves: true,
+            ..Scenario::of(load)
+        };
+        println!("{load:?}, with several directories: {has_directories}");
+        if let Some((progress, count)) = run_seeds(scenario, usual_count, "between_shards") {
+            assert!(progress.count(Step::MovedToShard) >= count);
+            for &step in Step::OF_SHARDS {
+                assert!(progress.count(step) >= count / 16, "too little of {step:?}");
+            }
+        }
+    }
+}
+
+#[test]
 fn the_coordinators_keep_their_promises_under_faults() {
     if let Some((progress, count)) = run_seeds(Scenario::of(Load::Coordinators), 60, "promises") {
         for &step in Step::OF_COORDINATORS {
@@ -153,6 +176,7 @@ fn assert_noticed(load: Load, rule: SafetyRule, broken: &[Invariant]) {
             rule,
             SafetyRule::RecordedHomes | SafetyRule::PeerBeforeRebuilding
         ),
+        has_shard_moves: rule == SafetyRule::RequestsWaitForMove,
     };
     let run = |seed, without, traced| run(seed, scenario, without, traced).verdict;
     let harms = |violation: Violation| broken.contains(&violation.invariant);
@@ -205,6 +229,8 @@ without_rule! {
 
     an_outdated_copy_in_a_directory_that_returns: RecordedHomes, Records => Durability | Agreement;
     the_last_copy_being_rebuilt_from_nothing: PeerBeforeRebuilding, Records => Durability | Agreement;
+
+    requests_that_reach_a_replica_in_the_middle_of_its_move: RequestsWaitForMove, Records => Availability;
 
     a_journaled_write_that_overtakes_an_fsync: JournalAfterFsync, Records => Durability | Storage;
     a_journal_that_is_reused_too_early: FlushBeforeReuse, Records => Durability | Storage;

@@ -146,6 +146,9 @@ impl Node {
             return;
         };
         (self.observers.iter_mut()).for_each(|it| it.close(sim));
+        if process.is_holding_requests() {
+            sim.progress.note(Step::CrashInsideShardMove);
+        }
         process.executor.kill();
         (self.machine.directories.iter()).for_each(|it| it.volume.restart());
         (sim.asleep_until_ms[place_of(self.id)], self.lags_until_ms) = (i64::MAX, 0);

@@ -29,6 +29,8 @@ pub struct Scenario {
     pub focus: Option<SafetyRule>,
     /// Whether the machines have several disks for partitions.
     pub has_directories: bool,
+    /// Whether replicas keep moving between their nodes' managers.
+    pub has_shard_moves: bool,
 }
 
 impl Scenario {
@@ -37,6 +39,7 @@ impl Scenario {
             load,
             focus: None,
             has_directories: false,
+            has_shard_moves: false,
         }
     }
 }
@@ -74,6 +77,9 @@ pub struct Plan {
     pub nodes: usize,
     /// 0 if everything is in one directory.
     pub directories: usize,
+    pub has_shard_moves: bool,
+    /// Whether those moves are all that happens to the cluster.
+    pub is_calm: bool,
     pub partitions: usize,
     pub replicas: usize,
     pub min_isr: usize,
@@ -103,6 +109,7 @@ impl Plan {
             load,
             focus,
             has_directories,
+            has_shard_moves,
         }: Scenario,
     ) -> Self {
         use Regime::{Cached, Reckless, Synced};
@@ -131,6 +138,8 @@ impl Plan {
             regime: pick(rng, &[Cached, Cached, Synced, Synced, Synced, Reckless]),
             nodes,
             directories: 0,
+            has_shard_moves,
+            is_calm: false,
             partitions: pick(rng, &[1, 1, 1, 2]).max(if nodes == 1 { 2 } else { 1 }),
             replicas,
             min_isr,
@@ -157,6 +166,9 @@ impl Plan {
         if has_directories {
             plan.add_directories(rng);
         }
+        if has_shard_moves && load == Load::Records && rng.u8(..8) == 0 {
+            plan.calm_down();
+        }
         if let Some(rule) = focus {
             plan.focus_on(rule);
         }
@@ -174,6 +186,12 @@ impl Plan {
             plan.late_leases = pick(rng, &[0, 0, 1000]);
         }
         plan
+    }
+
+    fn calm_down(&mut self) {
+        // The preferred replica leads already, so this fault does nothing.
+        (self.is_calm, self.faults) = (true, vec![Fault::ElectPreferred]);
+        (self.lost, self.delayed, self.duplicated, self.slow_syncs) = (0, 0, 0, 0);
     }
 
     /// The faults that change files behind the broker's back know only one directory.
@@ -213,6 +231,7 @@ impl Plan {
                 (self.regime, self.faults) = (Regime::Synced, vec![UNMOUNT, UNMOUNT, KILL]);
                 return;
             }
+            SafetyRule::RequestsWaitForMove => return self.calm_down(),
             SafetyRule::RejectionsByPartition => {
                 (self.nodes, self.partitions, self.replicas, self.min_isr) = (1, 2, 1, 1);
                 return;

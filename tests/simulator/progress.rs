@@ -4,13 +4,14 @@ use std::fmt;
 use std::ops::AddAssign;
 
 macro_rules! steps {
-    (records: $($record:ident)*; coordinators: $($coordinator:ident)*; directories: $($directory:ident)*; queues: $($queue:ident)*;) => {
+    (records: $($record:ident)*; coordinators: $($coordinator:ident)*; directories: $($directory:ident)*; queues: $($queue:ident)*; shards: $($shard:ident)*;) => {
         #[derive(Clone, Copy, Debug)]
         pub enum Step {
             $($record,)*
             $($coordinator,)*
             $($directory,)*
             $($queue,)*
+            $($shard,)*
         }
 
         impl Step {
@@ -18,7 +19,8 @@ macro_rules! steps {
             pub const OF_COORDINATORS: &[Self] = &[$(Self::$coordinator),*];
             pub const OF_DIRECTORIES: &[Self] = &[$(Self::$directory),*];
             pub const OF_QUEUES: &[Self] = &[$(Self::$queue),*];
-            const ALL: &[Self] = &[$(Self::$record,)* $(Self::$coordinator,)* $(Self::$directory,)* $(Self::$queue),*];
+            pub const OF_SHARDS: &[Self] = &[$(Self::$shard),*];
+            const ALL: &[Self] = &[$(Self::$record,)* $(Self::$coordinator,)* $(Self::$directory,)* $(Self::$queue,)* $(Self::$shard),*];
         }
     };
 }
@@ -37,6 +39,8 @@ steps! {
         DirectoryHarmed Moved Rebuilt;
     queues:
         Delivered DeliveredWithoutLease Redelivered Settled WorkerKilled;
+    shards:
+        MovedToShard ShardMoveCalledOff CrashInsideShardMove;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

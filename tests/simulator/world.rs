@@ -177,6 +177,7 @@ impl World {
             }
             let sim = &mut *shared.borrow_mut();
             sim.oracle.check_false_alarms()?;
+            sim.oracle.check_availability()?;
             (sim.oracle.deliveries.iter()).try_for_each(|it| it.check())?;
             if (sim.controller).is_some_and(|it| self.nodes[place_of(it)].process.is_none()) {
                 self.quorum.depose(sim);

@@ -18,7 +18,7 @@ pub use self::host::{ShareFetch, ShareHost, ShareRead};
 use super::env::Environment;
 use super::state::Partition;
 use crate::coordinator::share::ShareKey;
-use crate::protocol::ErrorCode;
+use crate::protocol::{ErrorCode, PartitionId};
 
 /// A share partition stays loaded while a share session uses it.
 pub struct Shares<E: Environment>(Rc<RefCell<BTreeMap<ShareKey, Rc<ShareHost<E>>>>>);
@@ -36,6 +36,10 @@ impl<E: Environment> Shares<E> {
             .get(key)
             .filter(|it| it.is_current())
             .cloned()
+    }
+
+    pub(super) fn has_any_of(&self, id: PartitionId) -> bool {
+        self.0.borrow().keys().any(|key| key.partition == id)
     }
 
     /// Fails unless this broker leads the partition.

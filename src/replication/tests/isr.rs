@@ -41,6 +41,19 @@ fn a_proposed_addition_counts_at_once() {
 }
 
 #[test]
+fn a_proposal_outlasts_a_move_to_another_shard_and_is_sent_again() {
+    let (mut node, proposal) = expanding();
+    let saved = node.replica.save_role(node.now_ms);
+    node.log.synced = 1;
+    node.replica = Replica::new(NodeId(1), node.settings, &node.log, Offset(0), node.now_ms);
+    assert_eq!(node.replica.restore_role(saved), Some(LeaderEpoch(1)));
+    node.fetched(2, 1);
+    assert_eq!(node.high_watermark(), 0, "3 may be in the ISR");
+    node.wait_until(node.now_ms + RETRY_BACKOFF_MS);
+    assert_eq!(node.replica.poll_proposal(), Some(proposal));
+}
+
+#[test]
 fn a_lagging_follower_is_dropped_on_time_but_counts_until_that_is_committed() {
     let mut node = Node::leading(&[1, 2, 3]);
     node.write(Acks::Leader);

@@ -10,7 +10,7 @@ use kafka_protocol::messages::describe_log_dirs_response::{
 use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse, TopicName};
 
 use super::{RequestContext, error_code_of};
-use crate::partition::{describe_dirs, dir_of, future_of, measure_dir, size_of_log};
+use crate::partition::{RequestKind, describe_dirs, dir_of, future_of, measure_dir, size_of_log};
 use crate::protocol::{DAMAGED_REPLICAS_TAG, ErrorCode, PartitionId};
 use crate::security::acl::Operation;
 use crate::server::shard::Partition;
@@ -42,6 +42,8 @@ pub(super) async fn handle(
             .map(|index| view.route(&topic.topic, *index));
         wanted.extend(routes.flatten().map(|(_, id)| id));
     }
+    // A replica is on no shard for a part of its move.
+    (cx.shard.replicas.gate.pass(RequestKind::Other, |_| true)).await;
     let replicas = cx.shard.call_all(|shard| async move {
         let partitions = shard.replicas.partitions();
         Vec::from_iter(partitions.iter().flat_map(|partition| describe(partition)))

@@ -8,7 +8,7 @@ use kafka_protocol::messages::fetch_response::{FetchableTopicResponse, Partition
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 
 use super::RequestContext;
-use crate::partition::ANY_REPLICA;
+use crate::partition::{ANY_REPLICA, RequestKind};
 use crate::protocol::{ErrorCode, PartitionId, TopicId, TopicRef};
 use crate::server::connection::LogRange;
 use crate::server::peers::PEER_CLIENT_ID;
@@ -36,6 +36,8 @@ pub(super) async fn read(
         topic: TopicId(topic.topic_id),
         index: asked.partition,
     };
+    let gate = &cx.shard.replicas.gate;
+    gate.pass(RequestKind::Fetch, |it| it == id).await;
     let view = cx.shard.view();
     let (data, range) = match view
         .topic(&TopicRef::Id(id.topic))

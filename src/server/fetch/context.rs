@@ -11,7 +11,7 @@ use super::locality::ConsumerPlace;
 use crate::metadata::ImageVersion;
 use crate::partition::{
     FetchLimits, FetchingFollower, LastFetchTime, LogBounds, PartitionFetch, PartitionRead,
-    WatchedFetch,
+    RequestKind, WatchedFetch,
 };
 use crate::protocol::{ErrorCode, NodeId, PartitionId, TopicRef};
 use crate::runtime;
@@ -275,12 +275,23 @@ impl FetchContext {
         self.build_response(read_slots, limits, is_full)
     }
 
+    fn has(&self, id: PartitionId) -> bool {
+        let image = self.shard.image();
+        let name = image.topic_by_id(id.topic).map(|it| it.name.to_string());
+        let mut topics = [TopicRef::Id(id.topic)]
+            .into_iter()
+            .chain(name.map(|it| TopicRef::Name(it.into())));
+        topics.any(|topic| self.slots.contains_key(&(topic, id.index)))
+    }
+
     async fn read_due(
         &mut self,
         limits: FetchLimits,
         place: Option<&ConsumerPlace<'_>>,
         read_slots: &mut Vec<usize>,
     ) {
+        let gate = &self.shard.replicas.gate;
+        gate.pass(RequestKind::Fetch, |id| self.has(id)).await;
         for slot in self.woken.slots.take() {
             self.mark_due(slot);
         }

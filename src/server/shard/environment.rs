@@ -101,6 +101,7 @@ impl Environment for ShardEnvironment {
         let target = match targets {
             Managers::All => return shard.call_all(work).await,
             Managers::First => Some(ShardId::FIRST),
+            Managers::At(index) => Some(ShardId(index)),
             Managers::OwnerOf(id) => shard.view().owner_of(id),
         };
         match target {
@@ -116,6 +117,10 @@ impl Environment for ShardEnvironment {
                 .view()
                 .with_image(image.clone(), node_id, shards),
         )
+    }
+
+    fn place_on(&self, id: PartitionId, shard: usize) -> Arc<View> {
+        Arc::new(self.shard().view().with_owner(id, ShardId(shard)))
     }
 
     fn owns(&self, view: &Arc<View>, id: PartitionId) -> bool {
@@ -219,6 +224,8 @@ impl Environment for ShardEnvironment {
             ReplicaEvent::DamageFound => Event::DamageFound.count(),
             ReplicaEvent::Mended => Event::Mended.count(),
             ReplicaEvent::Moved => Event::Moved.count(),
+            ReplicaEvent::MovedToShard => Event::MovedToShard.count(),
+            ReplicaEvent::ShardMoveCalledOff => Event::ShardMoveCalledOff.count(),
             ReplicaEvent::RebuildStarted => Event::RebuildStarted.count(),
             ReplicaEvent::ScrubPassEnded => Event::Scrubbed.count(),
         }

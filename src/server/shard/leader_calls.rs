@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::Shard;
-use crate::partition::{LeaderCall, LeaderReply, serve_call};
+use crate::partition::{LeaderCall, LeaderReply, RequestKind, serve_call};
 use crate::protocol::{ErrorCode, PartitionId};
 
 /// Makes one attempt. The leader may be this broker.
@@ -23,6 +23,7 @@ pub async fn call_local_leader(
     id: PartitionId,
     call: LeaderCall,
 ) -> LeaderReply {
+    (shard.replicas.gate.pass(RequestKind::Other, |it| it == id)).await;
     let owner = shard
         .view()
         .owner_of(id)

@@ -32,7 +32,7 @@ use super::stats::ShardStats;
 use super::view::{CurrentView, Route, ShardId, ShardView, View};
 use crate::config::BrokerConfig;
 use crate::metadata::{ClusterImage, Command, Outcome};
-use crate::partition::{ManagerConfig, ReplicaManager};
+use crate::partition::{ManagerConfig, ReplicaManager, RequestKind};
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
 use crate::quorum::ControlError;
 use crate::storage::journal::JournalLimits;
@@ -145,6 +145,26 @@ impl Shard {
 
     pub fn image(&self) -> Arc<ClusterImage> {
         self.current_view.image()
+    }
+
+    /// Whether routes from `view` can be used without [`Self::refresh_routes`].
+    pub fn routes_by(&self, view: &ShardView) -> bool {
+        self.current_view.is(view) && self.replicas.gate.held(RequestKind::Other).is_none()
+    }
+
+    /// Waits while any of the partitions moves between shards, and gives each route its present owner.
+    /// No await may come between this and sending the work.
+    pub async fn refresh_routes<T>(&self, items: &mut [T], route_of: fn(&mut T) -> &mut Route) {
+        let gate = &self.replicas.gate;
+        while let Some(held) = gate.held(RequestKind::Other)
+            && items.iter_mut().any(|it| route_of(it).1 == held)
+        {
+            gate.pass(RequestKind::Other, |id| id == held).await;
+        }
+        let view = self.view();
+        for (owner, id) in items.iter_mut().map(route_of) {
+            *owner = view.owner_of(*id).unwrap_or(*owner);
+        }
     }
 
     fn publish(&self, view: Arc<View>) {
@@ -276,16 +296,17 @@ impl Shard {
     }
 
     /// Calls `work` for each item on the shard that owns its partition, in the items' order.
-    pub fn on_owners<I, F, W>(
+    pub async fn on_owners<I, F, W>(
         self: &Rc<Self>,
-        items: Vec<(Route, I)>,
+        mut items: Vec<(Route, I)>,
         work: W,
-    ) -> impl Future<Output = Vec<F::Output>> + use<I, F, W>
+    ) -> Vec<F::Output>
     where
         I: Send + 'static,
         F: Future<Output: Send> + 'static,
         W: Fn(&Self, PartitionId, I) -> F + Clone + Send + 'static,
     {
+        self.refresh_routes(&mut items, |it| &mut it.0).await;
         let items = items
             .into_iter()
             .map(|((owner, id), item)| (owner, (id, item)));
@@ -296,6 +317,7 @@ impl Shard {
                 in_order(items.into_iter().map(start).collect())
             },
         )
+        .await
     }
 
     /// [`Shard::try_on_owners`] for work that needs only the partition.
@@ -314,7 +336,11 @@ impl Shard {
                 .replicas
                 .partition(id)
                 .map(|partition| work(partition, item));
-            async move { started.ok_or(ErrorCode::NotLeaderOrFollower)?.await }
+            let in_progress = shard.replicas.gate.begin_request();
+            async move {
+                let _in_progress = in_progress;
+                started.ok_or(ErrorCode::NotLeaderOrFollower)?.await
+            }
         };
         self.try_on_owners(items, on_partition).await
     }

@@ -8,7 +8,7 @@ use hayase::coordinator::share::LEASE_MS;
 use hayase::coordinator::transaction::{
     TransactionCoordinator, TransactionProtocol, TransactionRequest,
 };
-use hayase::partition::{AppendOptions, PendingAcks, serve_call};
+use hayase::partition::{AppendOptions, PendingAcks, RequestKind, serve_call};
 use hayase::protocol::{ErrorCode, NodeId};
 use hayase::replication::Acks;
 use kafka_protocol::messages::OffsetCommitResponse;
@@ -35,7 +35,7 @@ fn committed(response: OffsetCommitResponse) -> Outcome {
 impl Process {
     pub(super) async fn handle_call(self: &Rc<Self>, partition: usize, call: Call) -> Outcome {
         let id = partition_id(partition);
-        let manager = self.manager(id).unwrap();
+        let manager = self.route(id, RequestKind::Other).await;
         let transactions = || manager.coordinator::<TransactionCoordinator>(id);
         let groups = || manager.coordinator::<GroupCoordinator>(id);
         match call {
@@ -61,6 +61,7 @@ impl Process {
                 let timestamp_ms = START_MS + self.executor.now_ms();
                 let batch = records::transactional(producer, sequence, value, timestamp_ms);
                 let acks = PendingAcks::with_capacity(1);
+                let manager = self.route(id, RequestKind::Other).await;
                 manager.append(id, batch, options, Some(guard), &acks);
                 acks.result().await?;
                 Ok(Answer::Done)

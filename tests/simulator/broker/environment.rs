@@ -1,5 +1,7 @@
 //! The surroundings that the simulator gives the real replica managers.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::io;
 use std::rc::{Rc, Weak};
 use std::sync::{Arc, LazyLock};
@@ -30,6 +32,7 @@ use crate::sim::trace;
 pub struct SimEnvironment {
     process: Weak<Process>,
     manager_index: usize,
+    published: RefCell<Option<Arc<ClusterImage>>>,
 }
 
 pub struct PeerConnection {
@@ -47,6 +50,7 @@ impl SimEnvironment {
         Self {
             process: Rc::downgrade(process),
             manager_index,
+            published: RefCell::default(),
         }
     }
 
@@ -62,7 +66,8 @@ impl SimEnvironment {
 impl Environment for SimEnvironment {
     type Disk = SimDisk;
     type Manager = Manager;
-    type Placement = Arc<ClusterImage>;
+    /// With the replicas that have moved.
+    type Placement = (Arc<ClusterImage>, BTreeMap<PartitionId, usize>);
     /// A connection and a partition.
     type FetchWaker = (u64, PartitionId);
     type Peer = PeerConnection;
@@ -129,6 +134,7 @@ impl Environment for SimEnvironment {
         let indexes = match targets {
             Managers::First => 0..=0,
             Managers::OwnerOf(id) => process.manager_index(id)..=process.manager_index(id),
+            Managers::At(index) => index..=index,
             Managers::All => 0..=all.len() - 1,
         };
         let calls = indexes.map(|index| {
@@ -151,23 +157,31 @@ impl Environment for SimEnvironment {
         results
     }
 
-    fn place(&self, image: &Arc<ClusterImage>) -> Arc<ClusterImage> {
+    fn place(&self, image: &Arc<ClusterImage>) -> Self::Placement {
         let process = self.process();
         if process.disk_operations_in_flight.get() > 0 {
             (process.machine.sim.borrow_mut().progress).note(Step::MetadataInsideWrite);
         }
-        image.clone()
+        (image.clone(), process.moved.borrow().clone())
     }
 
-    fn owns(&self, image: &Arc<ClusterImage>, id: PartitionId) -> bool {
+    fn place_on(&self, id: PartitionId, manager: usize) -> Self::Placement {
+        let mut moved = self.process().moved.borrow().clone();
+        moved.insert(id, manager);
+        (self.published.borrow().clone().unwrap(), moved)
+    }
+
+    fn owns(&self, (image, moved): &Self::Placement, id: PartitionId) -> bool {
         let process = self.process();
-        process.manager_index(id) == self.manager_index
+        process.manager_index_in(moved, id) == self.manager_index
             && (image.partition(id)).is_some_and(|(_, state)| state.replicas.contains(&process.id))
     }
 
-    fn publish(&self, image: Arc<ClusterImage>) {
+    fn publish(&self, (image, moved): Self::Placement) {
         if self.manager_index == 0 {
             self.process().applied.set(image.version());
+            self.process().moved.replace(moved);
+            self.published.replace(Some(image));
         }
     }
 
@@ -290,6 +304,8 @@ impl Environment for SimEnvironment {
             ReplicaEvent::DamageFound => Step::DamageFound,
             ReplicaEvent::Mended => Step::Mended,
             ReplicaEvent::Moved => Step::Moved,
+            ReplicaEvent::MovedToShard => Step::MovedToShard,
+            ReplicaEvent::ShardMoveCalledOff => Step::ShardMoveCalledOff,
             ReplicaEvent::RebuildStarted => Step::Rebuilt,
             _ => return,
         };

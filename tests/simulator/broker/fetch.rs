@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures_lite::FutureExt;
 use hayase::partition::{
     ANY_REPLICA, FetchLimits, FetchingFollower, LastFetchTime, LogBounds, PartitionFetch,
-    PartitionRead, WatchedFetch,
+    PartitionRead, RequestKind, WatchedFetch,
 };
 use hayase::protocol::{ErrorCode, NodeId, PartitionId, TopicId};
 use hayase::runtime::{DiskFile, Signal};
@@ -147,7 +147,8 @@ impl Session {
             topic: TopicId(topic.topic_id),
             index: asked.partition,
         };
-        let (data, range) = self.process.manager(id)?.read_for_peer(id, asked).await;
+        let manager = self.process.route(id, RequestKind::Fetch).await;
+        let (data, range) = manager.read_for_peer(id, asked).await;
         Some(FetchResponse::default().with_responses(vec![with_records(id, data, range).await?]))
     }
 
@@ -246,9 +247,10 @@ impl Session {
                     fetch,
                     waker: (self.connection, id),
                 };
-                let manager = self.process.manager(id).unwrap();
+                let manager = self.process.route(id, RequestKind::Fetch).await;
                 let read = manager.read_partitions(vec![watched], limits, Some(&follower));
-                reads.insert(id, read.await.remove(0));
+                let note = |code: &_| self.process.note_failed_request(id, *code);
+                reads.insert(id, read.await.remove(0).inspect_err(note));
             }
         }
     }

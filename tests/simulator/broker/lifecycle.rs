@@ -41,7 +41,9 @@ impl Process {
             executor: Executor::new(sim.now_ms, shuffle),
             managers: Default::default(),
             // The number of cores may change at any restart.
-            manager_count: sim.rng.usize(1..=2),
+            manager_count: sim.rng.usize(1..=2) + usize::from(sim.plan.has_shard_moves),
+            moved: Default::default(),
+            moving: Default::default(),
             image: Default::default(),
             applied: Default::default(),
             broker_epoch: Default::default(),
@@ -165,6 +167,9 @@ impl Process {
         self.has_started_without.replace(offline);
         self.is_serving.set(true);
         self.changed.notify();
+        if self.machine.sim.borrow().plan.has_shard_moves {
+            self.executor.spawn(self.clone().keep_moving_replicas());
+        }
 
         self.changed.wait_until(|| self.wants_shutdown.get()).await;
         let consent = self.changed.wait_until(|| self.may_shut_down.get());

@@ -5,6 +5,7 @@ mod calls;
 mod environment;
 mod fetch;
 mod lifecycle;
+mod moves;
 mod requests;
 mod shares;
 
@@ -50,6 +51,9 @@ pub struct Process {
     pub executor: Executor,
     managers: OnceCell<Vec<Rc<Manager>>>,
     manager_count: usize,
+    /// The replicas that are no longer on their first manager, as published.
+    moved: RefCell<BTreeMap<PartitionId, usize>>,
+    moving: Cell<Option<PartitionId>>,
     /// The newest metadata that has arrived.
     pub image: RefCell<Option<Arc<ClusterImage>>>,
     /// The version of the image that the managers have published.
@@ -90,7 +94,12 @@ impl Process {
     }
 
     fn manager_index(&self, id: PartitionId) -> usize {
-        (id.index as usize + id.topic.0.as_u128() as usize) % self.manager_count
+        self.manager_index_in(&self.moved.borrow(), id)
+    }
+
+    fn manager_index_in(&self, moved: &BTreeMap<PartitionId, usize>, id: PartitionId) -> usize {
+        let first = (id.index as usize + id.topic.0.as_u128() as usize) % self.manager_count;
+        moved.get(&id).copied().unwrap_or(first)
     }
 
     /// The manager that would have the partition. `None` until the process has registered.

@@ -1,13 +1,14 @@
 //! Hands each request to the replica manager that it is for.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use hayase::partition::{
-    self, AppendOptions, FetchLimits, Locality, PartitionFetch, PendingAcks, TopicKey, WatchedFetch,
+    self, AppendOptions, FetchLimits, Locality, PartitionFetch, PendingAcks, RequestKind, TopicKey,
+    WatchedFetch,
 };
 use hayase::protocol::{ErrorCode, LeaderEpoch, Offset};
 use hayase::runtime::DiskFile;
@@ -18,9 +19,13 @@ use crate::quorum::{TOPICS, partition_id};
 
 const PRODUCE_TIMEOUT_MS: i32 = 1_000;
 
-/// For each producer's connection, the number of the next request, and those that came before it.
 #[derive(Default)]
-pub(super) struct Connections(RefCell<BTreeMap<u64, (u32, Early)>>);
+pub(super) struct Connections {
+    /// For each producer's connection, the number of the next request, and those that came before it.
+    ordered: RefCell<BTreeMap<u64, (u32, Early)>>,
+    /// The Produce requests that wait for a move between managers, in order.
+    held: RefCell<VecDeque<(Party, u64, Rc<Request>)>>,
+}
 
 type Early = BTreeMap<u32, (u64, Rc<Request>)>;
 
@@ -34,7 +39,7 @@ impl Process {
         else {
             return self.dispatch(from, id, request);
         };
-        let connections = &mut *self.connections.0.borrow_mut();
+        let connections = &mut *self.connections.ordered.borrow_mut();
         let (next, early) = connections.entry(position.connection).or_default();
         early.insert(position.number, (id, request));
         while let Some((id, request)) = early.remove(next) {
@@ -44,6 +49,26 @@ impl Process {
     }
 
     fn dispatch(self: &Rc<Self>, from: Party, id: u64, request: Rc<Request>) {
+        let held = &mut *self.connections.held.borrow_mut();
+        let must_wait = self.is_holding_requests() || !held.is_empty();
+        if !(must_wait && matches!(*request, Request::Produce { .. })) {
+            return self.serve(from, id, request);
+        }
+        held.push_back((from, id, request));
+        let process = self.clone();
+        self.executor.spawn(async move {
+            (process
+                .first_manager()
+                .gate
+                .pass(RequestKind::Other, |_| true))
+            .await;
+            for (from, id, request) in process.connections.held.take() {
+                process.serve(from, id, request);
+            }
+        });
+    }
+
+    fn serve(self: &Rc<Self>, from: Party, id: u64, request: Rc<Request>) {
         let process = self.clone();
         match *request {
             Request::Produce {
@@ -73,6 +98,7 @@ impl Process {
                 };
                 self.executor.spawn(async move {
                     let result = async { Ok(appended?.await?.0.base_offset) }.await;
+                    let result = result.inspect_err(|it| process.note_failed_request(target, *it));
                     process.respond(from, id, Response::Produced(first, result));
                 });
             }
@@ -124,10 +150,9 @@ impl Process {
 
     /// A position outside the log is moved to its nearest end, as a consumer would reset it.
     async fn consume(&self, partition: usize, from: Offset) -> Option<(Offset, Bytes)> {
-        let (id, log) = (
-            partition_id(partition),
-            self.replica(partition)?.log().ok()?,
-        );
+        let id = partition_id(partition);
+        let manager = self.route(id, RequestKind::Fetch).await;
+        let log = manager.partition(id)?.log().ok()?;
         let fetch = PartitionFetch {
             offset: from.clamp(log.log_start(), log.log_end()),
             max_bytes: 1_000,
@@ -147,9 +172,7 @@ impl Process {
             fetch,
             waker: (0, id),
         };
-        let reads = self
-            .manager(id)?
-            .read_partitions(vec![watched], limits, None);
+        let reads = manager.read_partitions(vec![watched], limits, None);
         let range = reads.await.pop()?.ok()?.range?;
         let records = range.file.read_at(range.position, range.length).await;
         Some((fetch.offset, records.ok()?))

@@ -6,7 +6,7 @@
 mod history;
 mod observer;
 
-use hayase::protocol::NodeId;
+use hayase::protocol::{ErrorCode, NodeId};
 
 pub use self::history::History;
 pub use self::observer::Observer;
@@ -44,6 +44,8 @@ pub enum Invariant {
     Ownership,
     /// A share group gets no record after its acknowledgement was answered, or beyond its limit.
     Queue,
+    /// Where nothing else goes wrong, no request fails while its replica moves between shards.
+    Availability,
     NoPanic,
 }
 
@@ -78,6 +80,7 @@ pub struct Oracle {
     pub was_unassigned: [bool; MOST_NODES],
     /// A node that has found damage although its files were left alone.
     false_alarm: Option<NodeId>,
+    pub failed_by_move: Option<(NodeId, ErrorCode)>,
 }
 
 impl Oracle {
@@ -91,6 +94,7 @@ impl Oracle {
             was_damaged: Default::default(),
             was_unassigned: Default::default(),
             false_alarm: None,
+            failed_by_move: None,
         }
     }
 
@@ -98,6 +102,12 @@ impl Oracle {
         if !self.was_damaged[place_of(node)] && !self.was_unassigned[place_of(node)] {
             self.false_alarm = Some(node);
         }
+    }
+
+    pub fn check_availability(&self) -> Checked {
+        let failed = self.failed_by_move;
+        ensure!(failed.is_none(), Availability, "a move causes {failed:?}");
+        Ok(())
     }
 
     pub fn check_false_alarms(&self) -> Checked {

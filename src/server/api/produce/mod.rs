@@ -30,7 +30,7 @@ use crate::security::quota::QuotaKind;
 use crate::server::auth;
 use crate::server::connection::ClientConnection;
 use crate::server::shard::Shard;
-use crate::server::view::{HostedTopic, Route, View};
+use crate::server::view::{HostedTopic, Route, ShardView, View};
 
 const FIRST_VERSION_WITH_ZSTD: i16 = 7;
 /// Recompression can multiply a batch's size, so a request appends its batches early once they have
@@ -105,7 +105,7 @@ pub async fn begin(
                 }
                 Ok((route, batch)) => {
                     grown_bytes += batch.records.len().saturating_sub(range.len());
-                    holds_all |= grown_bytes > 0;
+                    holds_all |= grown_bytes > 0 || !shard.routes_by(&view);
                     if route.0 == shard.id && !holds_all {
                         shard.replicas.append(route.1, batch, options, None, &local);
                         Outcome::Local
@@ -138,7 +138,7 @@ pub async fn begin(
             outcomes.push((*index, outcome));
             if grown_bytes > MAX_GROWTH_BYTES || grown_bytes > 0 && shard.memory.is_full() {
                 let held = std::mem::take(&mut routed);
-                stored.extend(queue(shard, transaction, header.version, held).await.await);
+                stored.extend(queue(shard, &view, transaction, header.version, held).await.await);
                 grown_bytes = 0;
                 charge.set(decoded_bytes);
             }
@@ -150,7 +150,7 @@ pub async fn begin(
     }
     let appends = match routed.is_empty() {
         true => None,
-        false => Some(queue(shard, transaction, header.version, routed).await),
+        false => Some(queue(shard, &view, transaction, header.version, routed).await),
     };
     Ok(PendingProduce {
         began,
@@ -167,17 +167,25 @@ pub async fn begin(
     })
 }
 
-/// Enqueues the batches, which fixes their order. Only transactional batches may wait, for verification.
+/// Enqueues the batches, which fixes their order. It waits only for the verification of a transaction,
+/// and for a partition that is moving between shards. `view` is the one that they were routed by.
 async fn queue(
     shard: &Rc<Shard>,
+    view: &ShardView,
     transaction: Option<&StrBytes>,
     version: i16,
     batches: Vec<RoutedBatch>,
 ) -> Appends {
     match transaction {
-        None => Box::pin(append_on_owners(shard, batches)),
+        None if shard.routes_by(view) => Box::pin(append_on_owners(shard, batches)),
+        None => Box::pin(reroute_and_append(shard, batches)).await,
         Some(id) => Box::pin(transactional::queue(shard, id, version, batches)).await,
     }
+}
+
+async fn reroute_and_append(shard: &Rc<Shard>, mut batches: Vec<RoutedBatch>) -> Appends {
+    shard.refresh_routes(&mut batches, |it| &mut it.route).await;
+    Box::pin(append_on_owners(shard, batches))
 }
 
 fn append_on_owners(

@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Appends, RoutedBatch, append_on_owners};
+use super::{Appends, RoutedBatch, reroute_and_append};
 use crate::partition::{TopicKey, VerificationGuard};
 use crate::protocol::ErrorCode;
 use crate::server::coordinators::transactions;
@@ -49,7 +49,7 @@ pub(super) async fn queue(
             }
         }
     }
-    let appends = append_on_owners(shard, admitted);
+    let appends = reroute_and_append(shard, admitted).await;
     Box::pin(async move {
         let mut stored = appends.await.into_iter();
         let merge = |verdict: Verification| verdict.err().map(Err).or_else(|| stored.next());
