@@ -290,6 +290,7 @@ impl Broker {
             control,
             mailboxes,
             connection_counts: shards.iter().map(|_| AtomicUsize::new(0)).collect(),
+            busy_fractions: vec![0.0; shards.len()].into(),
             budget,
             connection_limiter,
             fetch_sessions: AtomicUsize::new(0),

@@ -133,6 +133,8 @@ table! {
         io_mode: IoMode = Setting::new("io.mode", OneOf(&["auto", "uring", "syscall", "epoll"]), "auto");
         /// Whether hot partitions move to less loaded shards.
         shard_balance_partitions: bool = Setting::new("shard.balance.partitions.enable", Bool, "true").dynamic();
+        /// Whether a connection moves to the shard that owns its partitions.
+        shard_balance_connections: bool = Setting::new("shard.balance.connections.enable", Bool, "true").dynamic();
         /// How often the load of shards is sampled. A move takes five samples that call for it.
         shard_balance_interval_ms: u64 = Setting::new("shard.balance.interval.ms", Int(10), "2000");
         /// The largest request. A larger one closes its connection.

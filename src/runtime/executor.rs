@@ -178,7 +178,7 @@ async fn run_event_loop(mailbox: Mailbox, wake_ups: Watch) {
         if any_ran || !mailbox.announce_sleep() {
             driver::turn(Some(Duration::ZERO));
         } else {
-            driver::turn(timer::until_next());
+            driver::turn(timer::begin_sleep());
             mailbox.announce_awake();
         }
         timer::fire_due();

@@ -77,5 +77,5 @@ pub use race::race;
 pub use socket::{Acceptor, Socket, Traffic};
 pub use sync::{Permit, Receiver, Semaphore, Sender, Signal, oneshot};
 pub use task::{spawn, spawn_background, yield_if_needed, yield_now};
-pub use timer::{now_ms, sleep, sleep_until, steady_ms, turn_began};
+pub use timer::{now_ms, sleep, sleep_until, steady_ms, take_time_asleep, turn_began};
 pub use worker_cpu::{ThreadId, thread_id, worker_cpu_times};

@@ -101,6 +101,12 @@ impl Socket {
         })
     }
 
+    /// Leaves this shard. [`Socket::new`] takes the connection up on another.
+    pub fn detach(self) -> Arc<TcpStream> {
+        self.set_low_water(1);
+        self.stream
+    }
+
     /// Tries the host's addresses in turn, each for at most `timeout`.
     pub async fn connect(host: &str, port: u16, timeout: Duration) -> io::Result<Self> {
         let mut result = Err(io::ErrorKind::AddrNotAvailable.into());

@@ -15,6 +15,8 @@ thread_local! {
     static TIMERS: RefCell<BTreeMap<(Instant, u64), Waker>> = const { RefCell::new(BTreeMap::new()) };
     static NEXT_ID: Cell<u64> = const { Cell::new(0) };
     static TURN_BEGAN: Cell<Instant> = Cell::new(Instant::now());
+    static ASLEEP_SINCE: Cell<Option<Instant>> = const { Cell::new(None) };
+    static TIME_ASLEEP: Cell<Duration> = const { Cell::new(Duration::ZERO) };
 }
 
 /// The wall clock, in milliseconds since 1970.
@@ -32,6 +34,12 @@ pub fn steady_ms() -> i64 {
 /// When the current turn of the event loop began. It is cached, so the call reads no clock.
 pub fn turn_began() -> Instant {
     TURN_BEGAN.get()
+}
+
+/// How long the event loop has waited for work since the last call. Unlike CPU time, it shows that a
+/// shard is saturated even if it shares its core.
+pub fn take_time_asleep() -> Duration {
+    TIME_ASLEEP.take()
 }
 
 pub fn sleep(duration: Duration) -> Sleep {
@@ -84,16 +92,22 @@ impl Drop for Sleep {
     }
 }
 
-pub(super) fn until_next() -> Option<Duration> {
+/// Gives how long the event loop may sleep. The sleep ends with [`fire_due`].
+pub(super) fn begin_sleep() -> Option<Duration> {
+    let now = Instant::now();
+    ASLEEP_SINCE.set(Some(now));
     TIMERS.with_borrow(|timers| {
         let (&(deadline, _), _) = timers.first_key_value()?;
-        Some(deadline.saturating_duration_since(Instant::now()))
+        Some(deadline.saturating_duration_since(now))
     })
 }
 
 pub(super) fn fire_due() {
     let now = Instant::now();
     TURN_BEGAN.set(now);
+    if let Some(since) = ASLEEP_SINCE.take() {
+        TIME_ASLEEP.set(TIME_ASLEEP.get() + (now - since));
+    }
     TIMERS.with_borrow_mut(|timers| {
         while let Some(first) = timers.first_entry().filter(|first| first.key().0 <= now) {
             first.remove().wake();

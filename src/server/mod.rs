@@ -6,6 +6,7 @@
 //! | Modules, lowest first | Job |
 //! |---|---|
 //! | `view`, `stats`, `stream` | Which shard owns each partition; counters; a socket with optional TLS |
+//! | `affinity` | When a connection moves to another shard |
 //! | `fetch_wakers` | How a partition wakes a parked fetch |
 //! | `limits` | The memory budget, buffers, connection limits and quotas |
 //! | `auth` | ACL checks, password checks, logins and certificate reloading |
@@ -20,6 +21,7 @@
 //! | `api` | One handler for each request |
 //! | `listener` | Accepting connections, the handshake, and the loops that call the handlers |
 
+mod affinity;
 mod api;
 pub mod auth;
 pub mod balancer;

@@ -1,8 +1,8 @@
 //! The state that all shards of a broker share.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::auth::PasswordVerifier;
 use super::limits::{ConnectionLimiter, MemoryBudget, SharedQuotaTracker};
@@ -22,9 +22,10 @@ pub struct Node {
     /// One for each of `log_dirs` if there are several, and otherwise none.
     pub isolated_disks: Vec<Arc<IsolatedDisk>>,
     pub control: Control,
-    /// Indexed by shard, as is `connection_counts`.
+    /// Indexed by shard, as are the next two.
     pub mailboxes: Vec<Mailbox>,
     pub connection_counts: Vec<AtomicUsize>,
+    pub busy_fractions: Mutex<Vec<f64>>,
     pub budget: MemoryBudget,
     pub connection_limiter: Arc<ConnectionLimiter>,
     pub quota_tracker: SharedQuotaTracker,
@@ -33,4 +34,11 @@ pub struct Node {
     pub replicas: Arc<SharedState>,
     pub listeners: Listeners,
     pub passwords: PasswordVerifier,
+}
+
+impl Node {
+    /// How much of the time each shard is awake, by the last window and the connections' moves since.
+    pub fn busy_fractions(&self) -> MutexGuard<'_, Vec<f64>> {
+        (self.busy_fractions.lock()).unwrap_or_else(PoisonError::into_inner)
+    }
 }

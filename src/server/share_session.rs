@@ -90,6 +90,10 @@ impl ShareSessions {
         (self.0.get_mut(&key)).ok_or(ErrorCode::ShareSessionLimitReached)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn close(&mut self, connection: &ClientConnection, group: &str, member: &str) {
         self.0.remove(&(group.into(), member.into()));
         if !self.try_keep(connection) {

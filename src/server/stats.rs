@@ -48,6 +48,8 @@ events! {
     MovedToShard => "hayase_partition_shard_moves",
     /// Such moves that held requests back, and were then called off.
     ShardMoveCalledOff => "hayase_partition_shard_moves_called_off",
+    /// Connections that have moved to another shard.
+    ConnectionMoved => "hayase_connection_shard_moves",
     /// Replicas that have started afresh because their directory is offline.
     RebuildStarted => "hayase_replica_rebuilds",
     /// Records that members of share groups have acquired.

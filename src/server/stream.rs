@@ -6,6 +6,8 @@
 
 use std::cell::RefCell;
 use std::io::{self, ErrorKind};
+use std::net::TcpStream;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
@@ -33,7 +35,13 @@ pub struct Stream {
     tls: Option<Box<RefCell<TlsState>>>,
 }
 
-struct TlsState {
+/// A stream on its way to another shard.
+pub struct DetachedStream {
+    pub socket: Arc<TcpStream>,
+    pub tls: Option<Box<RefCell<TlsState>>>,
+}
+
+pub struct TlsState {
     session: TlsSession,
     /// Plaintext beyond what the last read asked for.
     surplus: BytesMut,
@@ -59,6 +67,18 @@ impl Stream {
 
     pub fn without_tls(socket: Socket) -> Self {
         Self { socket, tls: None }
+    }
+
+    pub fn detach(self) -> DetachedStream {
+        DetachedStream {
+            socket: self.socket.detach(),
+            tls: self.tls,
+        }
+    }
+
+    /// From the parts of a [`DetachedStream`].
+    pub fn attach(socket: Socket, tls: Option<Box<RefCell<TlsState>>>) -> Self {
+        Self { socket, tls }
     }
 
     async fn start(socket: Socket, session: Option<TlsSession>) -> io::Result<Self> {

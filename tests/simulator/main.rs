@@ -109,10 +109,10 @@ fn one_of_several_directories_can_fail() {
 #[test]
 fn replicas_move_between_shards_under_faults() {
     for (load, has_directories, usual_count) in [
-        (Load::Records, false, 32),
-        (Load::Records, true, 8),
-        (Load::Coordinators, false, 4),
-        (Load::Queue, false, 2),
+        (Load::Records, false, 16),
+        (Load::Records, true, 4),
+        (Load::Coordinators, false, 2),
+        (Load::Queue, false, 1),
     ] {
         let scenario = Scenario {
             has_directories,

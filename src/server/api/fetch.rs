@@ -84,7 +84,7 @@ pub(super) async fn answer(
                 .context
                 .fetch(limits, selected.is_full, connection, place.as_ref())
                 .await;
-            count_fetched_bytes(cx, &outcomes, is_follower);
+            count_fetched_bytes(connection, &outcomes, is_follower);
             response.session_id = selected.session_id;
             ranges = fill(&mut response, outcomes, isolation_level, cx.version);
             if let Some(meter) = meter {
@@ -150,14 +150,21 @@ fn refuse_follower(request: &FetchRequest, version: i16) -> FetchResponse {
     response
 }
 
-fn count_fetched_bytes(cx: &RequestContext, outcomes: &[PartitionFetchResult], is_follower: bool) {
-    let view = cx.shard.view();
+fn count_fetched_bytes(
+    connection: &ClientConnection,
+    outcomes: &[PartitionFetchResult],
+    is_follower: bool,
+) {
+    let (view, stats) = (connection.shard.view(), &connection.shard.stats);
     for outcome in outcomes {
         if let Ok(read) = &outcome.result
             && let Some(range) = &read.range
             && let Ok(hosted) = view.topic(&outcome.topic)
         {
-            (cx.shard.stats).fetched(hosted.topic.id, range.length as u64, is_follower);
+            stats.fetched(hosted.topic.id, range.length as u64, is_follower);
+            if let Ok((owner, _)) = hosted.route(outcome.index) {
+                connection.note_traffic(owner, range.length);
+            }
         }
     }
 }

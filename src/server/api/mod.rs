@@ -129,8 +129,8 @@ impl RequestContext {
 /// What one connection keeps from one request to the next.
 #[derive(Default)]
 pub struct Sessions {
-    fetch: FetchSessions,
-    share: ShareSessions,
+    pub fetch: FetchSessions,
+    pub share: ShareSessions,
 }
 
 /// Handles any request but Produce, and puts the response in the connection's output.

@@ -1,4 +1,5 @@
 //! Samples the shards' load, and moves the partitions that [`planner`] chooses. It runs on the first shard.
+//! Each connection decides for itself, by [`super::affinity`].
 
 mod planner;
 
@@ -6,7 +7,7 @@ use std::cmp::Reverse;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use self::planner::{Planner, ShardLoad};
+use self::planner::{Planner, ShardLoad, WINDOW_SAMPLES};
 use super::shard::Shard;
 use crate::{partition, runtime};
 
@@ -15,12 +16,14 @@ const CANDIDATES: usize = 32;
 
 pub fn start(first: &Rc<Shard>) {
     if first.node.mailboxes.len() > 1 {
-        runtime::spawn(run(first.clone()));
+        let interval = Duration::from_millis(first.config().shard_balance_interval_ms);
+        runtime::spawn(balance_partitions(first.clone(), interval));
+        let window = interval * WINDOW_SAMPLES as u32;
+        runtime::spawn(end_connection_windows(first.clone(), window));
     }
 }
 
-async fn run(first: Rc<Shard>) {
-    let interval = Duration::from_millis(first.config().shard_balance_interval_ms);
+async fn balance_partitions(first: Rc<Shard>, interval: Duration) {
     let (mut planner, mut sampled) = (Planner::default(), Instant::now());
     loop {
         runtime::sleep(interval).await;
@@ -32,6 +35,22 @@ async fn run(first: Rc<Shard>) {
         {
             let moved = partition::move_to_manager(&first.replicas, chosen.id, chosen.to.0);
             planner.handle_outcome(chosen, moved.await);
+        }
+    }
+}
+
+/// Tells the connections how busy each shard has been, and has them decide.
+async fn end_connection_windows(first: Rc<Shard>, window: Duration) {
+    let mut began = Instant::now();
+    loop {
+        runtime::sleep(window).await;
+        let asleep = (first.call_all(|_| async { runtime::take_time_asleep() })).await;
+        let elapsed = std::mem::replace(&mut began, Instant::now()).elapsed();
+        let busy = |asleep: &Duration| (1.0 - asleep.div_duration_f64(elapsed)).max(0.0);
+        let fractions = Vec::from_iter(asleep.iter().map(busy));
+        first.node.busy_fractions().clone_from(&fractions);
+        for (id, busy) in first.shard_ids().zip(fractions) {
+            first.run_on(id, move |it| it.traffic.begin_window(busy));
         }
     }
 }

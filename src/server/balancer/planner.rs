@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use crate::protocol::PartitionId;
 use crate::server::view::ShardId;
 
-const WINDOW_SAMPLES: usize = 5;
+pub const WINDOW_SAMPLES: usize = 5;
 /// For how many samples a partition is left alone after it has moved, and after a failed attempt.
 const REST_AFTER_MOVE: u64 = 150;
 const REST_AFTER_FAILURE: u64 = 15;
@@ -110,6 +110,7 @@ mod tests {
     use crate::protocol::TopicId;
 
     const HOT: u64 = 20 << 20;
+    const NEVER: [u64; 0] = [];
 
     /// A broker that carries out the planner's moves.
     struct Broker {
@@ -172,13 +173,13 @@ mod tests {
 
     #[test]
     fn nothing_moves_for_a_light_load_a_burst_or_an_imbalance_that_no_move_cures() {
-        assert_eq!(Broker::new(2, &[0, 0]).run(100, |_, _| MIN_LOAD - 1), []);
+        assert_eq!(Broker::new(2, &[0, 0]).run(100, |_, _| MIN_LOAD - 1), NEVER);
         let bursts = |number, _| if number % 5 == 0 { 0 } else { 100 * HOT };
-        assert_eq!(Broker::new(2, &[0, 0]).run(100, bursts), []);
-        assert_eq!(Broker::new(2, &[0]).run(100, |_, _| HOT), []);
+        assert_eq!(Broker::new(2, &[0, 0]).run(100, bursts), NEVER);
+        assert_eq!(Broker::new(2, &[0]).run(100, |_, _| HOT), NEVER);
         let mut rng = Rng::with_seed(1);
         let noisy = |_, _| rng.u64(HOT * 8 / 10..HOT * 12 / 10);
-        assert_eq!(Broker::new(2, &[0, 0, 1]).run(10_000, noisy), []);
+        assert_eq!(Broker::new(2, &[0, 0, 1]).run(10_000, noisy), NEVER);
     }
 
     #[test]

@@ -30,6 +30,9 @@ pub enum CloseReason {
     UserDeleted,
     #[error("its login has expired, and it did not log in again")]
     SessionExpired,
+    /// It has ended on this shard only.
+    #[error("it moves to another shard")]
+    Moving,
     #[error(transparent)]
     Refused(#[from] ExceededLimit),
     #[error(transparent)]
@@ -49,6 +52,7 @@ impl CloseReason {
             reason @ (Self::UserDeleted | Self::SessionExpired) => {
                 info!("closing the connection from {peer}: {reason}")
             }
+            reason @ Self::Moving => debug!("{peer}: {reason}"),
             Self::Refused(limit) => limit.log(peer.ip()),
             // Each arm has its own throttle, so that a flood of one cause does not hide the others.
             reason @ Self::Evicted => {

@@ -57,18 +57,26 @@ pub struct FrameReader<'a> {
 }
 
 impl<'a> FrameReader<'a> {
-    pub fn new(connection: &'a ClientConnection) -> Self {
+    /// `unread` comes before the stream's bytes.
+    pub fn new(connection: &'a ClientConnection, unread: &[u8]) -> Self {
+        let mut buffer = PooledBuffer::exact(unread.len());
+        buffer.bytes.extend_from_slice(unread);
         Self {
             connection,
             buffers: &connection.shard.buffers,
-            buffer: PooledBuffer::default(),
-            after_large_frame: false,
+            buffer,
+            after_large_frame: !unread.is_empty(),
         }
     }
 
     /// Whether some of the next frame has been read ahead.
     pub fn has_more(&self) -> bool {
         !self.buffer.bytes.is_empty()
+    }
+
+    /// What has been read ahead, unless that is more than a length prefix.
+    pub fn unread_prefix(&self) -> Option<&[u8]> {
+        Some(&self.buffer.bytes[..]).filter(|it| it.len() <= LENGTH_BYTES)
     }
 
     pub async fn next_frame(&mut self, may_be_peer: bool) -> Result<Frame, CloseReason> {

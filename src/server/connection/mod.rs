@@ -15,9 +15,12 @@ use std::time::{Duration, Instant};
 pub use self::close_reason::CloseReason;
 pub use self::input::{Frame, FrameReader};
 pub use self::output::{LogRange, ResponseQueue};
+use super::affinity::Affinity;
 use super::limits::{ConnectionMemory, ConnectionQuota, MemoryCharge, QuotaMeter};
 use super::shard::Shard;
 use super::stream::Stream;
+use super::view::ShardId;
+use crate::partition::load_of;
 use crate::protocol::Guarded;
 use crate::protocol::frame::{self, FrameError, RawRequest};
 use crate::runtime;
@@ -46,6 +49,7 @@ pub struct ClientConnection {
     /// Whether part of the next request has already been read from the socket.
     pub has_read_ahead: Cell<bool>,
     pub last_active: Cell<Instant>,
+    pub affinity: RefCell<Affinity>,
 }
 
 impl ClientConnection {
@@ -58,6 +62,7 @@ impl ClientConnection {
         memory: Rc<ConnectionMemory>,
     ) -> Self {
         Self {
+            affinity: RefCell::new(Affinity::new(shard.id, &shard.traffic)),
             shard,
             stream,
             session_end: Cell::new(identity.session.map(|it| it.ends_at)),
@@ -109,6 +114,11 @@ impl ClientConnection {
         let meter = meter.filter(|_| !self.memory.is_peer.get());
         let busy = (self.quota.busy).replace(meter.as_ref().map(|_| Duration::ZERO));
         (meter.zip(busy)).map_or(0, |(meter, busy)| meter.record(100.0 * busy.as_secs_f64()))
+    }
+
+    /// Counts a batch that is produced to, or a range that is fetched from, a partition of `owner`.
+    pub fn note_traffic(&self, owner: ShardId, size_bytes: usize) {
+        (self.affinity.borrow_mut()).note(owner, load_of(1, size_bytes), &self.shard.traffic);
     }
 
     /// Restarts the idle timeout.

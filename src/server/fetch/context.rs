@@ -51,6 +51,12 @@ struct CachedPartition {
     reported: Option<LogBounds>,
 }
 
+/// A context on its way to another shard, with its partitions in the order of responses.
+pub(super) struct SavedContext {
+    follower: Option<FetchingFollower>,
+    entries: Vec<(TopicRef, i32, PartitionFetch, Option<LogBounds>)>,
+}
+
 /// The state of a fetch session, or of a connection's fetches without a session.
 pub struct FetchContext {
     shard: Rc<Shard>,
@@ -87,6 +93,27 @@ impl FetchContext {
             authorizer: None,
             authorized: ImageVersion::default(),
         }
+    }
+
+    pub(super) fn save(&self) -> SavedContext {
+        let mut entries = Vec::from_iter(self.entries.iter().map(|(_, entry)| entry));
+        entries.sort_unstable_by_key(|entry| entry.order);
+        let save = |it: &CachedPartition| (it.topic.clone(), it.index, it.requested, it.reported);
+        SavedContext {
+            follower: self.follower.clone(),
+            entries: entries.into_iter().map(save).collect(),
+        }
+    }
+
+    /// The next fetch reads every partition, and reports those that have changed.
+    pub(super) fn restore(shard: &Rc<Shard>, saved: SavedContext) -> Self {
+        let mut context = Self::new(shard);
+        context.follower = saved.follower;
+        for (topic, index, requested, reported) in saved.entries {
+            let slot = context.update(topic, index, requested);
+            context.entries[slot].reported = reported;
+        }
+        context
     }
 
     pub(super) fn len(&self) -> usize {

@@ -11,4 +11,4 @@ mod session;
 
 pub use context::PartitionFetchResult;
 pub use locality::ConsumerPlace;
-pub use session::{FetchSessions, follower_of};
+pub use session::{FetchSessions, SavedSession, follower_of};

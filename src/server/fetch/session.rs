@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use kafka_protocol::messages::FetchRequest;
 
-use super::context::FetchContext;
+use super::context::{FetchContext, SavedContext};
 use crate::partition::PartitionFetch;
 use crate::protocol::{ErrorCode, NodeId, TopicRef};
 use crate::server::shard::Shard;
@@ -53,6 +53,15 @@ impl Drop for FetchSession {
     }
 }
 
+/// A session whose connection is moving to another shard.
+pub struct SavedSession {
+    id: i32,
+    next_epoch: i32,
+    by_id: bool,
+    context: SavedContext,
+    pub size_bytes: usize,
+}
+
 /// What one connection remembers from one fetch to the next.
 #[derive(Default)]
 pub struct FetchSessions {
@@ -73,6 +82,32 @@ pub struct SelectedContext<'a> {
 }
 
 impl FetchSessions {
+    pub fn save(&self) -> Option<SavedSession> {
+        self.session.as_ref().map(|session| SavedSession {
+            id: session.id,
+            next_epoch: session.next_epoch,
+            by_id: session.by_id,
+            context: session.context.save(),
+            size_bytes: session.context.size_bytes(),
+        })
+    }
+
+    /// The session gets its slot back, even if another has taken the last one meanwhile.
+    pub fn restore(shard: &Rc<Shard>, saved: SavedSession) -> Self {
+        shard.node.fetch_sessions.fetch_add(1, Relaxed);
+        let session = FetchSession {
+            id: saved.id,
+            next_epoch: saved.next_epoch,
+            by_id: saved.by_id,
+            context: FetchContext::restore(shard, saved.context),
+            shard: shard.clone(),
+        };
+        Self {
+            session: Some(Box::new(session)),
+            sessionless: None,
+        }
+    }
+
     /// Selects the context for `request`, opening or closing a session as needed, and applies the
     /// request's partitions to it.
     pub fn select(

@@ -13,11 +13,12 @@ use socket2::{Domain, SockRef, Socket, Type};
 use tracing::warn;
 
 use super::client_sockets::ClientSockets;
-use super::request_loops;
+use super::request_loops::{self, Arrival};
 use crate::config::{CREATION_RATE, Endpoint};
 use crate::runtime::{self, Acceptor};
-use crate::server::limits::{CONNECTION_BYTES, ExceededLimit};
+use crate::server::limits::{CONNECTION_BYTES, ConnectionPermit, ExceededLimit};
 use crate::server::shard::Shard;
+use crate::server::view::ShardId;
 
 /// After `kill -9`, the kernel can hold the port until it has torn down the dead broker's rings.
 const BIND_TIMEOUT: Duration = Duration::from_secs(2);
@@ -159,22 +160,26 @@ pub async fn accept(
         let least_loaded = shard
             .shard_ids()
             .min_by_key(|id| counts[id.0].load(Relaxed));
-        let (target, name) = (least_loaded.unwrap_or(shard.id), name.clone());
-        counts[target.0].fetch_add(1, Relaxed);
-        shard.post(target, move |shard| {
-            runtime::spawn(async move {
-                pin!(request_loops::serve(
-                    shard.clone(),
-                    stream,
-                    peer,
-                    name,
-                    &permit
-                ))
-                .or(permit.expired())
-                .await;
-                shard.buffers.note_freed(CONNECTION_BYTES);
-                shard.node.connection_counts[target.0].fetch_sub(1, Relaxed);
-            });
-        });
+        let arrival = Arrival::Accepted(stream, peer, name.clone());
+        serve_on(&shard, least_loaded.unwrap_or(shard.id), arrival, permit);
     }
+}
+
+fn serve_on(from: &Shard, target: ShardId, arrival: Arrival, permit: ConnectionPermit) {
+    from.node.connection_counts[target.0].fetch_add(1, Relaxed);
+    from.post(target, move |shard| {
+        runtime::spawn(async move {
+            let expired = async {
+                permit.expired().await;
+                None
+            };
+            let moving =
+                (pin!(request_loops::serve(shard.clone(), arrival, &permit)).or(expired)).await;
+            shard.buffers.note_freed(CONNECTION_BYTES);
+            shard.node.connection_counts[target.0].fetch_sub(1, Relaxed);
+            if let Some(moving) = moving {
+                serve_on(&shard, moving.reader.target, Arrival::Moved(moving), permit);
+            }
+        });
+    });
 }

@@ -5,7 +5,8 @@
 
 use std::rc::Rc;
 
-use super::{handshake, request_loops};
+use super::handshake;
+use super::request_loops::{self, Start};
 use crate::quorum::RelayedConnection;
 use crate::runtime::Socket;
 use crate::server::connection::ClientConnection;
@@ -37,6 +38,6 @@ pub async fn serve_relayed(shard: Rc<Shard>, relayed: RelayedConnection) {
     if let Some((stream, identity)) = admitted.await {
         let name = shard.node.listeners.quorum.settings.name.as_str().into();
         let connection = ClientConnection::new(shard, stream, identity, relayed.peer, name, memory);
-        request_loops::run(connection, None).await;
+        request_loops::run(connection, Start::Relayed).await;
     }
 }

@@ -18,6 +18,7 @@ use kafka_protocol::messages::ApiKey;
 use tracing::debug;
 
 use super::handshake;
+use super::moving::{self, MovingConnection, ReaderState};
 use crate::protocol::frame::{self, FrameError, RawRequest};
 use crate::protocol::versions::ON_CONTROLLER;
 use crate::runtime::{self, Permit, Signal, Socket};
@@ -54,6 +55,8 @@ const SELF_DELETION_GRACE: Duration = Duration::from_secs(5);
 struct RequestLoops {
     connection: ClientConnection,
     is_on_controller: bool,
+    /// Set when `read_requests` ends for a move to another shard.
+    stopped_reader: Cell<Option<Box<ReaderState>>>,
     produces: RefCell<VecDeque<(PendingProduce, Permit, InFlightRequest)>>,
     /// Includes the one that has left `produces` and is being completed.
     produces_in_flight: Cell<usize>,
@@ -68,34 +71,56 @@ struct RequestLoops {
     progress: Signal,
 }
 
-/// Serves a connection until it ends.
-pub async fn serve(
-    shard: Rc<Shard>,
-    stream: Arc<TcpStream>,
-    peer: SocketAddr,
-    listener: Arc<str>,
-    connection_permit: &ConnectionPermit,
-) {
-    let Ok(socket) = Socket::new(stream) else {
-        return debug!("{peer} left before it was served");
-    };
-    let memory = ConnectionMemory::new(&shard.memory, socket.traffic.clone());
-    let Some((stream, identity)) = handshake::authenticate(&shard, socket, peer, &listener).await
-    else {
-        return;
-    };
-    let connection = ClientConnection::new(shard, stream, identity, peer, listener, memory);
-    run(connection, Some(connection_permit)).await;
+/// How a connection has come to a shard.
+pub(super) enum Arrival {
+    /// With the client's address and the listener's name.
+    Accepted(Arc<TcpStream>, SocketAddr, Arc<str>),
+    Moved(Box<MovingConnection>),
 }
 
-/// A connection to the controller listener has no permit to confirm.
+/// What the loops begin with.
+pub(super) enum Start<'a> {
+    /// The first request has yet to confirm the permit.
+    Accepted(&'a ConnectionPermit),
+    /// From the controller listener.
+    Relayed,
+    /// With the bytes that the last shard has read ahead.
+    Moved(Box<(Sessions, Vec<u8>)>),
+}
+
+/// Serves a connection until it ends, or is to go on at another shard.
+pub(super) async fn serve(
+    shard: Rc<Shard>,
+    arrival: Arrival,
+    connection_permit: &ConnectionPermit,
+) -> Option<Box<MovingConnection>> {
+    let (connection, start) = match arrival {
+        Arrival::Accepted(stream, peer, listener) => {
+            let socket = Socket::new(stream);
+            let socket =
+                (socket.inspect_err(|_| debug!("{peer} left before it was served"))).ok()?;
+            let memory = ConnectionMemory::new(&shard.memory, socket.traffic.clone());
+            let (stream, identity) =
+                handshake::authenticate(&shard, socket, peer, &listener).await?;
+            let connection = ClientConnection::new(shard, stream, identity, peer, listener, memory);
+            (connection, Start::Accepted(connection_permit))
+        }
+        Arrival::Moved(moving) => {
+            let (connection, sessions, unread) = moving.attach(shard)?;
+            (connection, Start::Moved(Box::new((sessions, unread))))
+        }
+    };
+    run(connection, start).await
+}
+
 pub(super) async fn run(
     connection: ClientConnection,
-    connection_permit: Option<&ConnectionPermit>,
-) {
+    start: Start<'_>,
+) -> Option<Box<MovingConnection>> {
     let loops = RequestLoops {
         connection,
-        is_on_controller: connection_permit.is_none(),
+        is_on_controller: matches!(start, Start::Relayed),
+        stopped_reader: Cell::new(None),
         produces: RefCell::default(),
         produces_in_flight: Cell::new(0),
         alters_users: Cell::new(false),
@@ -109,7 +134,7 @@ pub(super) async fn run(
     let all = async {
         runtime::race([
             pin!(loops.user_deleted()),
-            pin!(loops.read_requests(connection_permit)),
+            pin!(loops.read_requests(start)),
             pin!(loops.complete_produces()),
             pin!(loops.send_responses()),
             pin!(loops.idle_timeout()),
@@ -122,7 +147,14 @@ pub(super) async fn run(
         poll_fn(|cx| loops.connection.quota.timed(all.as_mut(), cx)).await
     };
     reason.log(loops.connection.peer);
+    if let Some(reader) = loops.stopped_reader.take() {
+        return Some(Box::new(MovingConnection::detach(
+            loops.connection,
+            *reader,
+        )));
+    }
     loops.connection.stream.send_close_notify().await;
+    None
 }
 
 impl RequestLoops {
@@ -141,15 +173,24 @@ impl RequestLoops {
 
     /// At the end of the stream or at a bad request, returns only once all earlier requests have
     /// been answered.
-    async fn read_requests(&self, mut connection_permit: Option<&ConnectionPermit>) -> CloseReason {
-        let mut input = FrameReader::new(&self.connection);
-        let mut sessions = Sessions::default();
+    async fn read_requests(&self, start: Start<'_>) -> CloseReason {
+        let (mut connection_permit, (mut sessions, unread)) = match start {
+            Start::Accepted(permit) => (Some(permit), Default::default()),
+            Start::Relayed => (None, Default::default()),
+            Start::Moved(state) => (None, *state),
+        };
+        let mut input = FrameReader::new(&self.connection, &unread);
         let reason = loop {
             let may_read = || {
                 self.produces_in_flight.get() < MAX_PRODUCES_IN_FLIGHT
                     && !self.connection.output.borrow().is_backlogged()
             };
             self.connection.quota.unmuted().await;
+            if let Some(reader) = self.choose_move(&input, &sessions) {
+                self.all_answered().await;
+                self.stopped_reader.set(Some(reader));
+                return CloseReason::Moving;
+            }
             self.progress.wait_until(may_read).await;
             let may_be_peer = self.connection.memory.is_peer.get()
                 || connection_permit.is_some() && self.connection.may_be_peer();
@@ -199,6 +240,22 @@ impl RequestLoops {
         };
         self.all_answered().await;
         reason
+    }
+
+    /// Call between two requests.
+    fn choose_move(
+        &self,
+        input: &FrameReader<'_>,
+        sessions: &Sessions,
+    ) -> Option<Box<ReaderState>> {
+        let connection = &self.connection;
+        let is_due = (connection.affinity.borrow()).has_window_ended(&connection.shard.traffic);
+        let unread = (input.unread_prefix()).filter(|_| is_due && !self.is_on_controller)?;
+        Some(Box::new(ReaderState {
+            target: moving::choose_shard(connection, sessions)?,
+            unread: unread.into(),
+            fetch_session: sessions.fetch.save(),
+        }))
     }
 
     async fn log_in_again(

@@ -23,6 +23,7 @@ pub use self::leader_calls::{call_leader, call_local_leader};
 pub use self::markers::{write_local_markers, write_marker};
 use self::producer_ids::ProducerIdAllocator;
 pub use self::producer_ids::next_producer_id;
+use super::affinity::ShardTraffic;
 use super::auth::StoredUserLogins;
 use super::fetch_wakers::FetchWakers;
 use super::limits::{BufferPool, ShardMemory};
@@ -49,6 +50,7 @@ pub struct Shard {
     pub logins: StoredUserLogins,
     pub requests: RequestCounter,
     pub stats: ShardStats,
+    pub traffic: ShardTraffic,
     pub replicas: Rc<ReplicaManager<ShardEnvironment>>,
     pub peers: Peers,
     pub current_view: Rc<CurrentView>,
@@ -94,6 +96,7 @@ impl Shard {
             logins: StoredUserLogins::default(),
             requests: RequestCounter::default(),
             stats: ShardStats::default(),
+            traffic: ShardTraffic::default(),
             producer_ids: ProducerIdAllocator::default(),
             current_view,
         });

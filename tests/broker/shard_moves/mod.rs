@@ -1,5 +1,6 @@
 //! Partitions and connections that move between a broker's shards.
 
+mod connections;
 mod partitions;
 
 use crate::monitoring::Http;

@@ -45,7 +45,7 @@ fn two_hot_partitions_on_one_shard_are_parted_once_unless_that_is_turned_off() {
     assert_eq!(metric(&broker, MOVES), 0.0);
     client.set_broker_config(1, ENABLE, Some("true"));
     wait_until("a move", || {
-        load_for(&mut client, 500);
+        load_for(&mut client, 800);
         metric(&broker, MOVES) > 0.0
     });
     load_for(&mut client, 800);

@@ -104,6 +104,7 @@ pub async fn begin(
                     Outcome::refused(Rejection::Code(code), &mut errors_left)
                 }
                 Ok((route, batch)) => {
+                    connection.note_traffic(route.0, range.len());
                     grown_bytes += batch.records.len().saturating_sub(range.len());
                     holds_all |= grown_bytes > 0 || !shard.routes_by(&view);
                     if route.0 == shard.id && !holds_all {
@@ -138,7 +139,11 @@ pub async fn begin(
             outcomes.push((*index, outcome));
             if grown_bytes > MAX_GROWTH_BYTES || grown_bytes > 0 && shard.memory.is_full() {
                 let held = std::mem::take(&mut routed);
-                stored.extend(queue(shard, &view, transaction, header.version, held).await.await);
+                stored.extend(
+                    queue(shard, &view, transaction, header.version, held)
+                        .await
+                        .await,
+                );
                 grown_bytes = 0;
                 charge.set(decoded_bytes);
             }
