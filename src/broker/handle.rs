@@ -372,6 +372,7 @@ impl Broker {
             });
             balancer::start(&first);
             if !is_alone {
+                runtime::spawn(partition::report_load(first.replicas.clone()));
                 runtime::spawn(watchdog::report_images(first));
             }
             io::Result::Ok(())

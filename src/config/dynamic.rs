@@ -3,7 +3,7 @@
 use super::layers::{Layers, Overrides};
 use super::list::items;
 use super::setting::{Setting, ValueType};
-use super::table::{BrokerConfig, CREATION_RATE, MAX_CONNECTIONS, TopicConfig};
+use super::table::{BrokerConfig, CREATION_RATE, DRAINED_BROKERS, MAX_CONNECTIONS, TopicConfig};
 use super::unknown::{self, excerpt};
 use super::{group, rows, security_keys, unsupported};
 
@@ -116,6 +116,8 @@ impl ConfigScope {
                         && !is_for_one_listener
                     {
                         "can be changed only on one broker, with listener.name.NAME. in front"
+                    } else if self == Self::Broker && row.name == DRAINED_BROKERS {
+                        "can be set only as a default for all brokers"
                     } else {
                         return Ok(named(setting));
                     };

@@ -57,7 +57,9 @@ pub use properties::read_properties;
 pub use providers::{Providers, is_unresolved, is_wholly_unresolved};
 pub use setting::ValueType;
 pub use share::{ShareConfig, ShareOffsetReset};
-pub use table::{BrokerConfig, CREATION_RATE, MAX_CONNECTIONS, TopicConfig};
+pub use table::{
+    AUTO_REBALANCE, BrokerConfig, CREATION_RATE, DRAINED_BROKERS, MAX_CONNECTIONS, TopicConfig,
+};
 pub use unknown::{nearest, unprefixed};
 #[cfg(any(test, feature = "unstable-internals"))]
 pub use values::CleanupPolicy;

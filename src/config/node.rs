@@ -4,7 +4,7 @@
 use super::entries::{ConfigEntries, ConfigError, Findings, Warning};
 use super::list::items;
 use super::listeners::{self, Endpoint};
-use super::table::BrokerConfig;
+use super::table::{BrokerConfig, DRAINED_BROKERS};
 
 const MAX_CLUSTER_ID_BYTES: usize = 255;
 
@@ -22,6 +22,10 @@ pub(super) fn apply(
     let cordoned = entries.effective.get("cordoned.log.dirs");
     if let (Some(entry), Err(problem)) = (cordoned, config.check_cordoned_dirs()) {
         findings.refuse(entry.error(problem));
+    }
+    if let Some(entry) = entries.effective.get(DRAINED_BROKERS) {
+        findings
+            .refuse(entry.error("the cluster's metadata keeps this; use `hayase cluster drain`"));
     }
     let cluster_id = entries.effective.get("cluster.id");
     if let Some(entry) = cluster_id.filter(|it| it.value.len() > MAX_CLUSTER_ID_BYTES) {

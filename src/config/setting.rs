@@ -1,5 +1,7 @@
 //! The types that describe a row of the table, and the validation of a value against a row.
 
+use std::collections::BTreeSet;
+
 use super::list::items;
 use super::throttled::ThrottledReplicas;
 use super::{listeners, voters};
@@ -35,6 +37,7 @@ pub enum ValueType {
     Addresses,
     Voters,
     Replicas,
+    NodeIds,
 }
 
 impl ValueType {
@@ -47,6 +50,7 @@ impl ValueType {
                 | Self::Endpoints
                 | Self::Voters
                 | Self::Replicas
+                | Self::NodeIds
         )
     }
 
@@ -94,6 +98,10 @@ impl ValueType {
             Self::Replicas => {
                 ThrottledReplicas::parse(value).map(|_| items(value).collect::<Vec<_>>().join(","))
             }
+            Self::NodeIds => {
+                let ids = items(value).map(|id| Self::Int(0).check(id).ok());
+                (ids.collect::<Option<BTreeSet<_>>>()).map(|ids| Vec::from_iter(ids).join(","))
+            }
             Self::Voters => {
                 voters::parse(plain_text(value)?)?;
                 Some(items(value).collect::<Vec<_>>().join(","))
@@ -130,6 +138,7 @@ impl ValueType {
             Self::List => "a list".into(),
             Self::ListOf(words) => format!("any of {}", words.join(", ")),
             Self::Replicas => "a list of PARTITION:BROKER, or *".into(),
+            Self::NodeIds => "a list of node ids".into(),
             Self::Endpoints => "a list of NAME://HOST:PORT".into(),
             Self::Voters => "a list of ID@HOST:PORT".into(),
         }

@@ -11,8 +11,8 @@ use super::layers::{Layers, Overrides};
 use super::listeners::Endpoint;
 use super::resolved::ResolvedPlaceholders;
 use super::setting::ValueType::{
-    Addresses, Bool, Directories, Directory, Endpoints, Int, IntWithin, List, ListOf, Long, OneOf,
-    Password, Rate, Ratio, Replicas, Short, Text, Voters,
+    Addresses, Bool, Directories, Directory, Endpoints, Int, IntWithin, List, ListOf, Long,
+    NodeIds, OneOf, Password, Rate, Ratio, Replicas, Short, Text, Voters,
 };
 use super::setting::{NEVER, Setting, SettingKey};
 use super::super_users::SuperUsers;
@@ -29,6 +29,8 @@ const HOUR_MS: i64 = 60 * MINUTE_MS;
 pub(super) const PROVIDERS_KEY: &str = "config.providers";
 
 pub const MAX_CONNECTIONS: &str = "max.connections";
+pub const AUTO_REBALANCE: &str = "auto.replica.rebalance.enable";
+pub const DRAINED_BROKERS: &str = "drained.brokers";
 pub const CREATION_RATE: &str = "max.connection.creation.rate";
 
 /// Declares a struct with a field per row, the rows themselves, and the way from one to the other.
@@ -197,6 +199,21 @@ table! {
         /// How often the controller gives leadership back to preferred replicas that are in sync.
         leader_imbalance_check_interval_seconds: i64 =
             Setting::new("leader.imbalance.check.interval.seconds", Long(1), "5");
+        /// Whether the controller moves replicas by itself: to new brokers, off full disks and dead brokers, and to even out load.
+        auto_rebalance_enable: bool = Setting::new(AUTO_REBALANCE, Bool, "false").dynamic();
+        /// While it does, the most that a broker sends or fetches in a second for reassignments that have no other throttle.
+        auto_rebalance_rate: i64 =
+            Setting::new("auto.replica.rebalance.bytes.per.second", Long(1024), "52428800").dynamic();
+        /// How often brokers then report their load, and the controller looks for moves.
+        auto_rebalance_interval_ms: i64 = Setting::new("auto.replica.rebalance.interval.ms", Int(100), "60000").dynamic();
+        /// How full a broker's disks may then be before replicas are moved off them.
+        auto_rebalance_max_disk_percent: u32 =
+            Setting::new("auto.replica.rebalance.max.disk.percent", IntWithin(10, 100), "85").dynamic();
+        /// How long a broker may then be down before its replicas are restored on others.
+        auto_rebalance_dead_broker_ms: i64 =
+            Setting::new("auto.replica.rebalance.dead.broker.timeout.ms", Long(0), "900000").dynamic();
+        /// The brokers that lead only where no other replica can. Set only at run time, for the whole cluster, as `hayase cluster drain` does.
+        drained_brokers: Vec<NodeId> = Setting::unset(DRAINED_BROKERS, NodeIds).dynamic();
         /// How long a follower may go without catching up before it is dropped from the ISR.
         replica_lag_time_max_ms: i64 = Setting::new("replica.lag.time.max.ms", Int(1), "30000");
         /// The most bytes of one partition that a follower asks for at a time.

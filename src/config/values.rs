@@ -58,6 +58,12 @@ impl FromSetting for NodeId {
     }
 }
 
+impl FromSetting for Vec<NodeId> {
+    fn from_setting(value: &str) -> Option<Self> {
+        items(value).map(NodeId::from_setting).collect()
+    }
+}
+
 impl FromSetting for Option<i16> {
     fn from_setting(value: &str) -> Option<Self> {
         match value {

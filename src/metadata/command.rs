@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::balance::LoadReport;
 use super::image::ImageVersion;
 use super::record::Scram;
 use super::refusal::Refusal;
@@ -94,6 +95,12 @@ pub enum Command {
     },
     /// Records that every node can read the records of format 2.
     FinalizeFormat,
+    /// Brokers repeat this while `auto.replica.rebalance.enable` is true.
+    ReportLoad {
+        node: NodeId,
+        broker_epoch: i64,
+        report: LoadReport,
+    },
 }
 
 impl Command {

@@ -4,6 +4,7 @@
 //! [`ClusterImage`], which yields [`Record`]s. The quorum commits those, and applying them gives
 //! the next image.
 
+pub mod balance;
 mod command;
 mod controller;
 mod image;
@@ -18,7 +19,9 @@ pub use command::{
     Command, ConfigChange, Election, FeatureUpdate, MorePartitions, NewTopic, Outcome, QuotaChange,
     Reassignment, Resource, TopicRef, UserChange,
 };
-pub use controller::{Controller, Decision, LocalCopy, MAX_NEW_PARTITIONS, RecoveredMetadata};
+pub use controller::{
+    Controller, Decision, LocalCopy, MAX_NEW_PARTITIONS, RecoveredMetadata, Survey,
+};
 pub use image::features::{FEATURES, FORMAT as FORMAT_FEATURE};
 pub use image::{ClusterImage, ImageVersion, RegisteredBroker, TopicChange};
 pub use record::Record;

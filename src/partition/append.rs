@@ -201,6 +201,7 @@ impl<E: Environment> LeaderWriter<'_, E> {
             bytes: new_bytes,
             records: (log.log_end() - old_end) as u64,
         });
+        partition.traffic.note_write(new_bytes);
         if !first_batches.is_empty() {
             let at_risk = &mut *open.first_batches.borrow_mut();
             at_risk.retain(|(end, _)| *end > partition.high_watermark());

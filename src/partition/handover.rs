@@ -22,6 +22,7 @@ use super::lifecycle::{Lifecycle, Origin};
 use super::manager::ReplicaManager;
 use super::move_gate::RequestKind;
 use super::state::Partition;
+use super::traffic::TrafficMeter;
 use super::verification::VerificationState;
 use super::{flush, task};
 use crate::metadata::{Topic, is_internal};
@@ -46,6 +47,7 @@ struct ClosedReplica {
     role: Box<SavedRole>,
     verification: VerificationState,
     has_follower_readers: bool,
+    traffic: TrafficMeter,
 }
 
 /// Moves the replica to the manager with the index `target`. False if it stays where it is.
@@ -239,11 +241,14 @@ fn take_closed<E: Environment>(
         role,
         verification: partition.verification.take(),
         has_follower_readers: partition.has_follower_readers.get(),
+        traffic: partition.traffic.clone(),
     })
 }
 
 fn adopt<E: Environment>(target: &ReplicaManager<E>, id: PartitionId, closed: ClosedReplica) {
-    let partition = Rc::new(Partition::new(target.context.clone(), &closed.topic, id));
+    let mut partition = Partition::new(target.context.clone(), &closed.topic, id);
+    partition.traffic = closed.traffic;
+    let partition = Rc::new(partition);
     partition.location.dir.set(closed.dir);
     partition.saved_role.replace(Some(closed.role));
     partition.verification.replace(closed.verification);

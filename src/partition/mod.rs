@@ -16,7 +16,7 @@
 //! | `coordinators` | The coordinators of the internal topics |
 //! | `leader_call`, `shares` | Share groups' deliveries from the partitions that are led here |
 //! | `manager`, `share_requests` | The map of replicas, and the entry points for requests |
-//! | `journal`, `dirs`, `fetcher`, `controller_channel`, `maintenance` | A manager's background tasks |
+//! | `journal`, `dirs`, `fetcher`, `controller_channel`, `load_report`, `maintenance` | A manager's background tasks |
 //! | `handover` | Moving a replica to another manager |
 //! | `origins`, `reconcile` | Start, stop, and applying metadata to all managers |
 
@@ -39,6 +39,7 @@ mod journal;
 mod leader_call;
 mod lifecycle;
 mod load;
+mod load_report;
 mod log_dir;
 mod maintenance;
 mod manager;
@@ -57,6 +58,7 @@ mod shares;
 mod state;
 mod task;
 mod throttle;
+mod traffic;
 mod verification;
 mod watchers;
 
@@ -72,6 +74,7 @@ pub use self::handover::{can_move, move_to_manager};
 pub use self::leader_call::{LeaderCall, LeaderReply, is_transient};
 pub use self::lifecycle::CloseOutcome;
 pub use self::load::load_of;
+pub use self::load_report::{measure_load, report_load};
 pub use self::manager::ReplicaManager;
 pub use self::mend::ANY_REPLICA;
 pub use self::move_gate::RequestKind;

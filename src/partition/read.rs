@@ -325,6 +325,9 @@ impl<E: Environment> PartitionReader<'_, E> {
             range.length = range.length.min(good_bytes.max(range.min_length));
         }
         self.verify_if_fetched_repeatedly(log);
+        if self.follower.is_none() {
+            partition.traffic.note_read(range.length as u64);
+        }
         if let Some(throttle) = throttle {
             throttle.charge(range.length, is_in_sync, partition.env().instant());
         }

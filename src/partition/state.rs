@@ -16,6 +16,7 @@ use super::load::load_of;
 use super::log_dir::{Location, LogDir};
 use super::open_log::{OpenLog, Replication};
 use super::throttle::{Throttle, ThrottleSide};
+use super::traffic::TrafficMeter;
 use super::verification::VerificationState;
 use super::watchers::FetchWatchers;
 use crate::config::TopicConfig;
@@ -43,6 +44,7 @@ pub struct Partition<E: Environment> {
     /// Wakes the replica's task: there is something to write, a role to take, a fault or a stop.
     pub(super) has_work: Signal,
     pub(super) location: Location,
+    pub(super) traffic: TrafficMeter,
     lifecycle: RefCell<Lifecycle<E::Disk>>,
     stop_request: Cell<Option<StopMode>>,
     metadata: RefCell<Arc<Topic>>,
@@ -78,6 +80,7 @@ impl<E: Environment> Partition<E> {
         Self {
             id,
             location,
+            traffic: TrafficMeter::new(context.env.steady_ms()),
             topic: topic.name.clone(),
             context,
             changed: Signal::default(),
@@ -201,7 +204,16 @@ impl<E: Environment> Partition<E> {
     pub(super) fn throttle(&self, side: ThrottleSide) -> Option<Throttle<'_>> {
         let (config, node) = (&self.metadata.borrow().config, self.context.node_id());
         let throttles = &self.context.config.shared.throttles;
-        throttles.of(side, config, self.id.index, node)
+        throttles.of(side, config, self.id.index, node).or_else(|| {
+            let adding = &self.assignment().adding;
+            let is_copying = match side {
+                ThrottleSide::Leader => !adding.is_empty(),
+                ThrottleSide::Follower => adding.contains(&node),
+            };
+            let image = is_copying.then(|| self.context.image())?;
+            let rate = image.local().auto_rebalance_rate;
+            (image.rebalances_by_itself()).then(|| throttles.for_rebalancing(side, rate))
+        })
     }
 
     /// Takes on the topic's latest settings and this partition's latest state.
@@ -222,6 +234,9 @@ impl<E: Environment> Partition<E> {
             if now.isr.iter().any(|node| !before.isr.contains(node)) {
                 self.env().record(ReplicaEvent::IsrExpanded);
             }
+        }
+        if before.leader != now.leader {
+            self.traffic.restart(self.env().steady_ms());
         }
         let is_new_role = (before.leader, before.leader_epoch) != (now.leader, now.leader_epoch);
         if is_new_role {

@@ -3,6 +3,9 @@
 //!
 //! As in Kafka, they cover the replicas that a topic lists. A replica in the ISR counts towards the
 //! rate but is never delayed. Only listed replicas take the lock, which all managers share.
+//!
+//! While the controller rebalances by itself, a second pair of rates covers the reassignments that no
+//! list does. Replicas in the ISR do not count towards those.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -22,7 +25,7 @@ pub(super) enum ThrottleSide {
 }
 
 #[derive(Default)]
-pub(super) struct Throttles([Mutex<Debt>; 3]);
+pub(super) struct Throttles([Mutex<Debt>; 5]);
 
 impl Throttles {
     /// `None` if `rate` sets no limit.
@@ -30,7 +33,16 @@ impl Throttles {
         (rate < i64::MAX).then(|| Throttle {
             debt: &self.0[2],
             bytes_per_second: rate as f64,
+            counts_isr: true,
         })
+    }
+
+    pub fn for_rebalancing(&self, side: ThrottleSide, rate: i64) -> Throttle<'_> {
+        Throttle {
+            debt: &self.0[3 + side as usize],
+            bytes_per_second: rate as f64,
+            counts_isr: false,
+        }
     }
 
     /// `None` unless the topic lists the replica of partition `index` on `node` for this side.
@@ -54,6 +66,7 @@ impl Throttles {
         (rate < i64::MAX && replicas.contains(index, node)).then(|| Throttle {
             debt: &self.0[side as usize],
             bytes_per_second: rate as f64,
+            counts_isr: true,
         })
     }
 }
@@ -61,6 +74,7 @@ impl Throttles {
 pub(super) struct Throttle<'a> {
     debt: &'a Mutex<Debt>,
     bytes_per_second: f64,
+    counts_isr: bool,
 }
 
 impl Throttle<'_> {
@@ -70,7 +84,9 @@ impl Throttle<'_> {
     }
 
     pub fn charge(&self, bytes: usize, is_in_sync: bool, now: Instant) {
-        (self.debt_at(now)).add(bytes, self.bytes_per_second, is_in_sync);
+        if self.counts_isr || !is_in_sync {
+            (self.debt_at(now)).add(bytes, self.bytes_per_second, is_in_sync);
+        }
     }
 
     /// How long to delay a replica outside the ISR before checking again, if at all.

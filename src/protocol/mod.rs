@@ -30,3 +30,10 @@ pub const NOTHING_CHANGED: &str = "nothing was changed";
 /// Hayase's own tagged field on a directory in DescribeLogDirs: a line of `TOPIC-PARTITION` for each
 /// replica there that is damaged or offline. Other clients ignore it.
 pub const DAMAGED_REPLICAS_TAG: i32 = 10_000;
+/// Hayase's own tagged field on a broker in DescribeCluster, which is there if the broker is drained.
+pub const DRAINED_TAG: i32 = 10_001;
+/// Likewise on the whole response, if the controller rebalances by itself.
+pub const AUTO_REBALANCE_TAG: i32 = 10_002;
+/// Hayase's own tagged field in DescribeLogDirs. It is empty in a request, and asks for one on each
+/// directory: two `u64` for each replica there, with the bytes a second that clients write and read.
+pub const TRAFFIC_TAG: i32 = 10_003;

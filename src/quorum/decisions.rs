@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::OwnedMutexGuard;
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::warn;
 use uuid::Uuid;
@@ -16,7 +17,9 @@ use super::lock::lock;
 use super::member::{LocalMember, VOTE_RESERVE_BYTES};
 use super::state::QuorumState;
 use super::types::Term;
-use crate::metadata::{ClusterImage, Command, Controller, Decision, ImageVersion, Outcome, Record};
+use crate::metadata::{
+    ClusterImage, Command, Controller, Decision, ImageVersion, Outcome, Record, Survey,
+};
 use crate::protocol::TopicId;
 
 /// The part of the journal's reserve that only registrations, elections and ISR changes may use.
@@ -146,14 +149,17 @@ impl QuorumState {
     }
 
     /// Returns how long to wait before the next call.
-    async fn tick(&self) -> Option<Duration> {
+    async fn tick(self: &Arc<Self>) -> Option<Duration> {
         let Ok(mut guard) = self.lock_controller().await else {
             return Some(CLOCK_INTERVAL);
         };
-        let now_ms = guard.now_ms;
+        let (now_ms, term) = (guard.now_ms, guard.term);
         let (controller, image) = guard.controller(self);
         let records = controller.tick(image, now_ms);
         if records.is_empty() {
+            if let Some(survey) = controller.survey(image, now_ms) {
+                tokio::spawn(self.clone().plan_rebalance(survey, term));
+            }
             let left_ms = (controller.next_deadline_ms(image)? - now_ms).max(1);
             return Some(CLOCK_INTERVAL.min(Duration::from_millis(left_ms.unsigned_abs())));
         }
@@ -164,6 +170,17 @@ impl QuorumState {
             Ok(_) => Some(Duration::ZERO),
             Err(ControlError::NotWritten(_)) => Some(FULL_DISK_RETRY),
             Err(_) => Some(CLOCK_INTERVAL),
+        }
+    }
+
+    /// On another thread, since a large plan would delay Raft and the heartbeats.
+    async fn plan_rebalance(self: Arc<Self>, survey: Survey, term: Term) {
+        let Ok(proposal) = spawn_blocking(|| survey.plan()).await else {
+            return;
+        };
+        let active = &mut self.active_controller.lock().await.controller;
+        if let Some((_, controller)) = active.as_mut().filter(|it| it.0 == term) {
+            controller.accept(proposal);
         }
     }
 

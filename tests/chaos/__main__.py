@@ -1,10 +1,11 @@
 """Runs three brokers through faults under load, and checks that they kept every promise.
 
-The faults are shared between six runs, each on a new cluster:
+The faults are shared between seven runs, each on a new cluster:
   defaults       default settings
   unsynced       a topic that opts out of syncs, and so no power cut on all nodes at once
   grown          a single broker that grows to three under load
   disks          brokers with several directories, of which one fails
+  rebalancing    four brokers, between which the controller moves replicas by itself
   transactions   exactly-once copiers, which are also killed, frozen and have requests delayed
   queue          the workers of a share group, which are also killed and frozen
 """
@@ -33,16 +34,18 @@ from .faults import Fault
 from .load import INTERVAL_MS, java_driver
 from .machine import make_switch
 from .pipeline import CLIENT_FAULTS, CarelessPipeline, Pipeline
+from .rebalancing import REBALANCING_FAULTS, RebalancedWriters
 from .stage import Options, Stage
 from .workers import JAVA_WORKER, WORKER_FAULTS, CarelessQueue, Queue
 from .writers import UnsyncedWriters, Writers
 
 # The slowest comes first.
-RUNS = ["transactions", "queue", "disks", "defaults", "unsynced", "grown"]
+RUNS = ["transactions", "queue", "disks", "rebalancing", "defaults", "unsynced", "grown"]
 STAGES: dict[str, type[Stage]] = {
     "transactions": Pipeline,
     "queue": Queue,
     "disks": DiskWriters,
+    "rebalancing": RebalancedWriters,
     "careless-queue": CarelessQueue,
     "careless": CarelessPipeline,
     "unsynced": UnsyncedWriters,
@@ -67,7 +70,7 @@ def parse_arguments() -> argparse.Namespace:
     cores = len(os.sched_getaffinity(0))
     add("--jobs", type=int, default=cores, metavar="N", help="runs at a time (default: one a core)")
     every_fault = faults.BROKER_FAULTS + CLIENT_FAULTS + WORKER_FAULTS + DISK_FAULTS
-    kinds = [fault.__name__ for fault in every_fault]
+    kinds = [fault.__name__ for fault in every_fault + REBALANCING_FAULTS]
     add("--only", choices=kinds, action="append", metavar="FAULT", help=", ".join(kinds))
     add(
         "--prove-checker",
@@ -96,7 +99,8 @@ def plan(arguments: argparse.Namespace) -> Iterator[tuple[str, list[Fault]]]:
     for_unsynced = [kind for kind in for_brokers if kind is not faults.cut_all_power]
     kinds = {"transactions": for_brokers + for_clients, "unsynced": for_unsynced}
     kinds["disks"] = wanted(DISK_FAULTS + SHARED_FAULTS)
-    disk_deck = deck(kinds["disks"])
+    kinds["rebalancing"] = wanted(REBALANCING_FAULTS)
+    own_decks = {name: deck(kinds[name]) for name in ("disks", "rebalancing")}
     for_workers = wanted(WORKER_FAULTS)
     kinds["queue"], worker_deck = for_brokers + for_workers, deck(for_workers)
     runs = arguments.run or [name for name in RUNS if kinds.get(name, for_brokers)]
@@ -107,8 +111,8 @@ def plan(arguments: argparse.Namespace) -> Iterator[tuple[str, list[Fault]]]:
         for turn in range(len(range(index, arguments.faults, len(runs)))):
             if name == "grown" and turn == 0:
                 hand.append(faults.grow)
-            elif name == "disks":
-                hand.append(next(disk_deck))
+            elif name in own_decks:
+                hand.append(next(own_decks[name]))
             elif name == "queue" and for_workers and (turn % 3 == 0 or not for_brokers):
                 hand.append(next(worker_deck))
             elif name == "unsynced":

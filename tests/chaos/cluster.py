@@ -22,6 +22,9 @@ class Cluster:
     def running(self) -> list[Node]:
         return [node for node in self.nodes if node.process]
 
+    def replicas(self) -> int:
+        return min(len(self.running()), 3)
+
     def wait_for(self, what: str, probe: Callable[[], T | None], within_s: int = DEADLINE_S) -> T:
         """Tries again when a broker does not answer, and fails at once when one has ended."""
 
@@ -45,7 +48,7 @@ class Cluster:
             node.kill()
 
     def create_topic(self, topic: str, partitions: int, *configs: str) -> None:
-        flags = [f"--partitions={partitions}", f"--replication-factor={len(self.running())}"]
+        flags = [f"--partitions={partitions}", f"--replication-factor={self.replicas()}"]
         flags += [f"--config={config}" for config in configs]
         run(self.hayase, "topic", "create", topic, "-b", self.bootstrap, *flags)
         self.wait_for(topic, lambda: (topic, 0) in self.wait_until_whole())
@@ -57,13 +60,18 @@ class Cluster:
         return self.nodes[self.quorum().controller - 1]
 
     def wait_until_whole(self) -> Partitions:
-        """Waits until all running nodes say that each partition is led, and in sync on them all."""
+        """Waits until all running nodes say that each partition is led, in sync and not moving."""
         ids = {node.id for node in self.running()}
+
+        def is_whole(p: wire.Partition) -> bool:
+            is_moving = len(p.replicas) > 3
+            is_in_sync = p.isr <= ids and len(p.isr) == self.replicas()
+            return p.leader in ids and is_in_sync and not is_moving
 
         def probe() -> tuple[Partitions] | None:
             first, *others = (wire.metadata(node.address) for node in self.running())
-            is_whole = all(p.leader in ids and p.isr == ids for p in first.values())
-            return (first,) if is_whole and all(view == first for view in others) else None
+            is_agreed = all(view == first for view in others)
+            return (first,) if is_agreed and all(map(is_whole, first.values())) else None
 
         return self.wait_for("whole ISRs", probe)[0]
 

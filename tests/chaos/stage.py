@@ -74,10 +74,11 @@ class Machine(Node):
 class Stage(abc.ABC):
     topic: str
     """The one that the load writes to."""
+    brokers = 3
 
     def __init__(self, options: Options, home: Path, stack: contextlib.ExitStack) -> None:
         self.options, self.home, self.stack = options, home, stack
-        self.nodes = [Machine(id, home, stack) for id in (1, 2, 3)]
+        self.nodes = [Machine(id, home, stack) for id in range(1, self.brokers + 1)]
         self.cluster = Cluster(options.binaries / "hayase", self.nodes)
         self.random = random.Random(0)
 

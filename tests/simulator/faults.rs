@@ -2,7 +2,8 @@
 
 use std::rc::Rc;
 
-use hayase::metadata::{Command, Election, Reassignment};
+use hayase::config::{DRAINED_BROKERS, Edit};
+use hayase::metadata::{Command, ConfigChange, Election, Reassignment, Resource};
 use hayase::protocol::{NodeId, Offset};
 use hayase::replication::Acks;
 
@@ -43,6 +44,8 @@ pub enum Fault {
     Reassign,
     CancelReassignment,
     ElectPreferred,
+    /// Drains a node, and half the time a second one.
+    Drain,
     DeleteRecords,
     Directory(DirectoryFault),
 }
@@ -173,6 +176,15 @@ impl World {
             }
             Fault::Directory(fault) => self.inflict_on_directory(sim, fault, victim, partition),
             Fault::ElectPreferred => self.elect(sim, Election::Preferred, partition),
+            Fault::Drain => {
+                let second = if sim.rng.bool() {
+                    victim
+                } else {
+                    sim.any_node()
+                };
+                self.drain(sim, format!("{victim},{second}"));
+                sim.schedule(until_ms, Event::Undrain);
+            }
             Fault::DeleteRecords => self.delete_records(sim, partition, leader.unwrap_or(victim)),
         }
         self.quorum.work(sim)
@@ -354,6 +366,19 @@ impl World {
                 partitions,
             },
         );
+    }
+
+    pub fn drain(&mut self, sim: &mut Sim, nodes: String) {
+        let change = ConfigChange {
+            resource: Resource::Cluster,
+            replace: false,
+            edits: vec![(DRAINED_BROKERS.into(), Edit::Set(nodes))],
+        };
+        let command = Command::AlterConfigs {
+            changes: vec![change],
+            validate_only: false,
+        };
+        self.administer(sim, command);
     }
 
     fn reassign(&mut self, sim: &mut Sim, partition: usize, replicas: Option<Vec<NodeId>>) {

@@ -130,6 +130,19 @@ fn replicas_move_between_shards_under_faults() {
 }
 
 #[test]
+fn automatic_rebalancing_and_drains_lose_nothing() {
+    let scenario = Scenario {
+        is_rebalancing: true,
+        ..Scenario::of(Load::Records)
+    };
+    if let Some((progress, count)) = run_seeds(scenario, 30, "rebalancing") {
+        for &step in Step::OF_REBALANCING {
+            assert!(progress.count(step) >= count / 5, "too little of {step:?}");
+        }
+    }
+}
+
+#[test]
 fn the_coordinators_keep_their_promises_under_faults() {
     if let Some((progress, count)) = run_seeds(Scenario::of(Load::Coordinators), 60, "promises") {
         for &step in Step::OF_COORDINATORS {
@@ -170,13 +183,13 @@ fn a_seed_replays_exactly() {
 /// Some seed must break one of `broken` without the rule, and pass with it.
 fn assert_noticed(load: Load, rule: SafetyRule, broken: &[Invariant]) {
     let scenario = Scenario {
-        load,
         focus: Some(rule),
         has_directories: matches!(
             rule,
             SafetyRule::RecordedHomes | SafetyRule::PeerBeforeRebuilding
         ),
         has_shard_moves: rule == SafetyRule::RequestsWaitForMove,
+        ..Scenario::of(load)
     };
     let run = |seed, without, traced| run(seed, scenario, without, traced).verdict;
     let harms = |violation: Violation| broken.contains(&violation.invariant);

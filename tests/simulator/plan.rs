@@ -31,6 +31,8 @@ pub struct Scenario {
     pub has_directories: bool,
     /// Whether replicas keep moving between their nodes' managers.
     pub has_shard_moves: bool,
+    /// Whether the controller rebalances by itself, and brokers are drained.
+    pub is_rebalancing: bool,
 }
 
 impl Scenario {
@@ -40,6 +42,7 @@ impl Scenario {
             focus: None,
             has_directories: false,
             has_shard_moves: false,
+            is_rebalancing: false,
         }
     }
 }
@@ -80,6 +83,7 @@ pub struct Plan {
     pub has_shard_moves: bool,
     /// Whether those moves are all that happens to the cluster.
     pub is_calm: bool,
+    pub is_rebalancing: bool,
     pub partitions: usize,
     pub replicas: usize,
     pub min_isr: usize,
@@ -110,6 +114,7 @@ impl Plan {
             focus,
             has_directories,
             has_shard_moves,
+            is_rebalancing,
         }: Scenario,
     ) -> Self {
         use Regime::{Cached, Reckless, Synced};
@@ -140,6 +145,7 @@ impl Plan {
             directories: 0,
             has_shard_moves,
             is_calm: false,
+            is_rebalancing,
             partitions: pick(rng, &[1, 1, 1, 2]).max(if nodes == 1 { 2 } else { 1 }),
             replicas,
             min_isr,
@@ -168,6 +174,9 @@ impl Plan {
         }
         if has_shard_moves && load == Load::Records && rng.u8(..8) == 0 {
             plan.calm_down();
+        }
+        if is_rebalancing {
+            plan.add_rebalancing(rng);
         }
         if let Some(rule) = focus {
             plan.focus_on(rule);
@@ -202,6 +211,16 @@ impl Plan {
         rng.shuffle(&mut added);
         added.truncate(rng.usize(2..=added.len()));
         self.faults.extend(added.repeat(3));
+    }
+
+    /// With a spare node, so that there is somewhere to move to.
+    fn add_rebalancing(&mut self, rng: &mut Rng) {
+        (self.nodes, self.partitions) = (rng.usize(4..=5), 2);
+        self.replicas = self.replicas.min(3);
+        // It counts on every replica to stay where it is.
+        self.faults.retain(|it| *it != Fault::DamageAll);
+        let added = [Fault::Drain, Fault::Reassign, Fault::Crash(Crash::Kill)];
+        self.faults.extend(added.repeat(2));
     }
 
     /// Some rules matter in one plan of thousands. This makes their case a common one.

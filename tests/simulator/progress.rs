@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::AddAssign;
 
 macro_rules! steps {
-    (records: $($record:ident)*; coordinators: $($coordinator:ident)*; directories: $($directory:ident)*; queues: $($queue:ident)*; shards: $($shard:ident)*;) => {
+    (records: $($record:ident)*; coordinators: $($coordinator:ident)*; directories: $($directory:ident)*; queues: $($queue:ident)*; shards: $($shard:ident)*; rebalancing: $($rebalancing:ident)*;) => {
         #[derive(Clone, Copy, Debug)]
         pub enum Step {
             $($record,)*
@@ -12,6 +12,7 @@ macro_rules! steps {
             $($directory,)*
             $($queue,)*
             $($shard,)*
+            $($rebalancing,)*
         }
 
         impl Step {
@@ -19,8 +20,9 @@ macro_rules! steps {
             pub const OF_COORDINATORS: &[Self] = &[$(Self::$coordinator),*];
             pub const OF_DIRECTORIES: &[Self] = &[$(Self::$directory),*];
             pub const OF_QUEUES: &[Self] = &[$(Self::$queue),*];
+            pub const OF_REBALANCING: &[Self] = &[$(Self::$rebalancing),*];
             pub const OF_SHARDS: &[Self] = &[$(Self::$shard),*];
-            const ALL: &[Self] = &[$(Self::$record,)* $(Self::$coordinator,)* $(Self::$directory,)* $(Self::$queue,)* $(Self::$shard),*];
+            const ALL: &[Self] = &[$(Self::$record,)* $(Self::$coordinator,)* $(Self::$directory,)* $(Self::$queue,)* $(Self::$shard,)* $(Self::$rebalancing),*];
         }
     };
 }
@@ -41,6 +43,8 @@ steps! {
         Delivered DeliveredWithoutLease Redelivered Settled WorkerKilled;
     shards:
         MovedToShard ShardMoveCalledOff CrashInsideShardMove;
+    rebalancing:
+        BalancingStarted RestorationStarted LeaderDrained;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

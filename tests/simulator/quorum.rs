@@ -201,10 +201,15 @@ impl Quorum {
                     return *tick_ms;
                 }
                 *tick_ms = now_ms + TICK_MS;
-                match controller.tick(image, now_ms) {
-                    records if records.is_empty() => return *tick_ms,
-                    records => (records, None),
+                let records = controller.tick(image, now_ms);
+                if records.is_empty() {
+                    if let Some(survey) = controller.survey(image, now_ms) {
+                        controller.accept(survey.plan());
+                    }
+                    return *tick_ms;
                 }
+                note_own_moves(sim, image, &records);
+                (records, None)
             };
             if !records.is_empty() {
                 let is_slow = sim.chance(100);
@@ -262,6 +267,10 @@ impl Quorum {
                 trace!(sim, "metadata {version}: t-{index} has {}", describe(state));
                 if let Some(old) = sim.oracle.partitions[index].state.replace(state.clone()) {
                     note_change(sim, &old, state);
+                    let is_drained = |node| self.image.is_drained(node);
+                    if old.leader != state.leader && old.leader.is_some_and(is_drained) {
+                        sim.progress.note(Step::LeaderDrained);
+                    }
                 }
                 sim.oracle.partitions[index].check_electable()?;
             }
@@ -273,7 +282,9 @@ impl Quorum {
         let image = Arc::make_mut(&mut self.published);
         (records.iter()).for_each(|record| image.apply(record).unwrap());
         image.set_version(self.image.version());
-        if !(records.iter()).any(|it| matches!(it, Record::TopicAdded(_))) {
+        let resolves_configs =
+            |it: &Record| matches!(it, Record::TopicAdded(_) | Record::BrokerSettings(_));
+        if !records.iter().any(resolves_configs) {
             return;
         }
         for topic in self.image.topics() {
@@ -335,6 +346,23 @@ fn has_majority(sim: &Sim, leader: NodeId) -> bool {
     let voters = VOTERS.min(sim.plan.nodes);
     let follows = |&node: &NodeId| sim.are_connected(leader, node);
     (0..voters).map(node_at).filter(follows).count() > voters / 2
+}
+
+/// Counts the reassignments that a tick starts.
+fn note_own_moves(sim: &mut Sim, image: &ClusterImage, records: &[Record]) {
+    for record in records {
+        let Record::Partition(new) = record else {
+            continue;
+        };
+        let (_, old) = image.partition(partition_id(new.index as usize)).unwrap();
+        if (new.adding.iter()).any(|node| !old.replicas.contains(&NodeId(*node))) {
+            let is_down = |node: &i32| !image.is_active(NodeId(*node));
+            sim.progress.note(match new.removing.iter().any(is_down) {
+                true => Step::RestorationStarted,
+                false => Step::BalancingStarted,
+            });
+        }
+    }
 }
 
 fn note_change(sim: &mut Sim, old: &PartitionState, new: &PartitionState) {

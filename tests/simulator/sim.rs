@@ -46,6 +46,7 @@ pub enum Event {
     DirectoryRecovers(NodeId, usize),
     /// Time to look at transactions and offsets as their readers would.
     Audit,
+    Undrain,
     /// Time to see whether the cluster has come back.
     Inspection,
 }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 
 use fastrand::Rng;
-use hayase::config::{self, BrokerConfig, Sources};
+use hayase::config::{self, BrokerConfig, Layers, Sources};
 use hayase::metadata::{Command, Election, NewTopic, SHARE_STATE_TOPIC};
 use hayase::protocol::{NodeId, Offset};
 use hayase::replication::Acks;
@@ -84,6 +84,24 @@ fn config_of(plan: &Plan, node: NodeId) -> Arc<BrokerConfig> {
     config.replica_fetch_max_bytes = plan.fetch_bytes;
     config.replica_lag_time_max_ms = plan.lag_max_ms;
     config.log_scrub_interval_ms = plan.scrub_interval_ms;
+    if plan.is_rebalancing {
+        // Not as fields, which the first dynamic config would reset.
+        let settings = [
+            ("enable", "true"),
+            ("interval.ms", "200"),
+            ("dead.broker.timeout.ms", "200"),
+            ("bytes.per.second", "20000"),
+        ];
+        let key = |name| format!("auto.replica.rebalance.{name}");
+        let backoff_ms = config.log_cleaner_backoff_ms.to_string();
+        (config.start_up).insert("log.cleaner.backoff.ms".into(), backoff_ms);
+        (config.start_up).extend(settings.map(|(name, value)| (key(name), value.into())));
+        let start_up = &config.start_up.clone();
+        config = config.with_dynamic(&Layers {
+            start_up,
+            ..Layers::NONE
+        });
+    }
     Arc::new(config)
 }
 
@@ -224,6 +242,10 @@ impl World {
                 (faults.syncs, faults.writes) = (0.0, 0.0);
             }
             Event::DirectoryRecovers(node, index) => self.restore_directory(sim, node, index),
+            Event::Undrain => {
+                self.drain(sim, String::new());
+                self.quorum.work(sim)?;
+            }
             Event::Fault if sim.faults_are_over => {}
             Event::Fault => {
                 let at_ms = sim.within(sim.plan.longest_fault_gap_ms);

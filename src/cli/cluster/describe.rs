@@ -12,6 +12,7 @@ use crate::escape::escaped;
 struct Description {
     id: String,
     controller: Option<i32>,
+    auto_rebalance: bool,
     brokers: Vec<BrokerSummary>,
     partitions: usize,
     leaderless: Vec<PartitionSummary>,
@@ -41,6 +42,7 @@ struct BrokerSummary {
     port: u16,
     rack: Option<String>,
     fenced: bool,
+    drained: bool,
     /// Unknown without a controller.
     voter: Option<bool>,
     leaders: usize,
@@ -119,6 +121,7 @@ impl Description {
                 port: broker.info.port,
                 rack: broker.info.rack,
                 fenced: broker.is_fenced,
+                drained: broker.is_drained,
                 voter: quorum.as_ref().map(|quorum| quorum.voters.contains(&id)),
                 leaders: all.iter().filter(|each| each.leader == Some(id)).count(),
                 replicas: all.iter().filter(|p| p.replicas.contains(&id)).count(),
@@ -131,6 +134,7 @@ impl Description {
             .partition(|each| each.leader.is_none());
         Ok(Self {
             id: cluster.cluster_id,
+            auto_rebalance: cluster.rebalances_by_itself,
             controller: quorum.map(|quorum| quorum.leader),
             brokers,
             partitions,
@@ -189,12 +193,18 @@ impl Description {
                 true => format!("[{}]:{}", broker.host, broker.port),
                 false => format!("{}:{}", broker.host, broker.port),
             };
+            let state = match (broker.fenced, broker.drained) {
+                (false, false) => "live",
+                (false, true) => "drained",
+                (true, false) => "fenced",
+                (true, true) => "fenced,drained",
+            };
             [
                 broker.id.to_string(),
                 address,
                 or_dash(broker.rack.as_ref()),
                 or_dash(role),
-                if broker.fenced { "fenced" } else { "live" }.to_owned(),
+                state.to_owned(),
                 broker.leaders.to_string(),
                 broker.replicas.to_string(),
             ]
@@ -210,6 +220,9 @@ impl Description {
             if !nodes.is_empty() {
                 writeln!(out, "\n{what} controllers: {}", ids(nodes))?;
             }
+        }
+        if self.auto_rebalance {
+            writeln!(out, "\nAutomatic rebalancing is on.")?;
         }
         let (leaderless, short) = (self.leaderless.len(), self.under_replicated.len());
         let partitions = counted(self.partitions, "partition");

@@ -1,6 +1,7 @@
 //! `hayase cluster`: seeing a cluster, and changing which brokers hold what.
 
 mod describe;
+mod drain;
 mod plan;
 mod rebalance;
 mod recover;
@@ -20,6 +21,7 @@ Examples:
   hayase cluster describe
   hayase cluster tree /brokers/topics/orders
   hayase cluster rebalance --remove 4 --throttle 50MiB --execute
+  hayase cluster drain 2
   hayase cluster unregister 4
   hayase cluster recover --data-dir /srv/hayase";
 
@@ -39,9 +41,12 @@ pub(super) enum Action {
         #[arg(default_value = "/")]
         path: String,
     },
-    /// Plan an even spread of replicas and leaders, and with --execute apply it
+    /// Plan an even spread of replicas, leaders, bytes and traffic, and with --execute apply it
     #[command(after_help = "Example:\n  hayase cluster rebalance --throttle 50MiB --execute")]
     Rebalance(rebalance::Args),
+    /// Take leadership off a broker for maintenance, until --undo
+    #[command(after_help = "Example:\n  hayase cluster drain 2\n  hayase cluster drain 2 --undo")]
+    Drain(drain::Args),
     /// Make the cluster forget a broker that has been emptied and stopped
     #[command(after_help = "Example:\n  hayase cluster unregister 4")]
     Unregister {
@@ -65,6 +70,7 @@ pub(super) fn run(args: AdminArgs<Action>) -> Result<(), Failure> {
         Action::Describe { check } => describe::run(admin, check, out, as_json),
         Action::Tree { path } => tree::run(admin, &path, out, as_json),
         Action::Rebalance(rebalance) => rebalance.run(admin, out, as_json),
+        Action::Drain(drain) => drain.run(admin, out, as_json),
         Action::Unregister { id, force } => unregister(admin, id, force, out, as_json),
         Action::Recover(_) => unreachable!("it needs no broker"),
     })

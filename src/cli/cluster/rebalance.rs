@@ -1,18 +1,20 @@
 //! `hayase cluster rebalance`: shows a plan, applies it under a replication throttle, and clears
 //! the throttle.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, Write};
+use std::collections::BTreeSet;
+use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use super::plan::{CandidateBroker, Placement, plan};
-use crate::cli::output::{Output, Stop, counted, ids, json, print_note, table};
+use super::plan::{Move, Plan};
+use crate::cli::output::{Output, Stop, counted, json, print_note};
 use crate::client::{Admin, Error, TopicPartition};
+use crate::config::{AUTO_REBALANCE, Edit};
 use crate::load::Size;
+use crate::metadata::balance::Goals;
 use crate::runtime::stop_signals;
 
 const RATE_KEYS: [&str; 2] = [
@@ -28,6 +30,14 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 /// How long a broker may take to learn what the controller has done.
 const METADATA_PROPAGATION_TIMEOUT: Duration = Duration::from_secs(30);
 const CLEANUP_HINT: &str = "`hayase cluster rebalance --cancel` ends all moves and throttles";
+const PLAN_FLAGS: [&str; 6] = [
+    "remove",
+    "topic",
+    "min_replicas",
+    "max_disk_percent",
+    "throttle",
+    "execute",
+];
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Args {
@@ -40,6 +50,9 @@ pub(in crate::cli) struct Args {
     /// Add replicas to the partitions that have fewer than this
     #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u16).range(1..))]
     min_replicas: u16,
+    /// Move replicas off a disk that is fuller than this
+    #[arg(long, value_name = "N", default_value = "85", value_parser = clap::value_parser!(u32).range(10..=100))]
+    max_disk_percent: u32,
     /// The most that each broker sends or receives for the moves in a second, such as 50MiB
     #[arg(long, value_name = "BYTES", value_parser = parse_rate)]
     throttle: Option<u64>,
@@ -47,8 +60,11 @@ pub(in crate::cli) struct Args {
     #[arg(long)]
     execute: bool,
     /// Instead, cancel every move in progress and clear every replication throttle
-    #[arg(long, conflicts_with_all = ["remove", "topic", "min_replicas", "throttle", "execute"])]
+    #[arg(long, conflicts_with_all = PLAN_FLAGS)]
     cancel: bool,
+    /// Instead, have the controller rebalance by itself from now on, or stop that
+    #[arg(long, value_parser = ["on", "off"], conflicts_with_all = PLAN_FLAGS, conflicts_with = "cancel")]
+    auto: Option<String>,
 }
 
 fn parse_rate(text: &str) -> Result<u64, String> {
@@ -56,24 +72,6 @@ fn parse_rate(text: &str) -> Result<u64, String> {
         rate @ 1024.. => Ok(rate.min(i64::MAX as u64)),
         _ => Err("the least is 1KiB".to_owned()),
     }
-}
-
-struct Move {
-    partition: TopicPartition,
-    from: Vec<i32>,
-    to: Vec<i32>,
-}
-
-impl Move {
-    fn added(&self) -> impl Iterator<Item = &i32> {
-        self.to.iter().filter(|id| !self.from.contains(id))
-    }
-}
-
-struct Plan {
-    moves: Vec<Move>,
-    /// By broker: its replicas before and after, then its preferred leaders before and after.
-    loads: BTreeMap<i32, [usize; 4]>,
 }
 
 impl Args {
@@ -85,6 +83,9 @@ impl Args {
     ) -> Result<(), Stop> {
         if self.cancel {
             return cancel_all(admin, out, as_json);
+        }
+        if let Some(state) = &self.auto {
+            return set_automatic(admin, state == "on", out, as_json);
         }
         let plan = self.plan(admin)?;
         let printed = match as_json {
@@ -106,120 +107,39 @@ impl Args {
     }
 
     fn plan(&self, admin: &mut Admin) -> Result<Plan, Stop> {
-        let refuse = |reason: String| Err(Stop::Failed(reason));
         let moving = admin.reassignments()?.len();
         if moving > 0 {
             let moving = counted(moving, "move");
-            return refuse(format!("wait for the {moving} in progress; {CLEANUP_HINT}"));
+            let reason = format!("wait for the {moving} in progress; {CLEANUP_HINT}");
+            return Err(Stop::Failed(reason));
         }
-        let brokers = admin.describe_cluster()?.brokers;
         let topics = match &self.topic[..] {
             [] => admin.topics()?,
             names => (names.iter().collect::<BTreeSet<_>>().into_iter())
                 .map(|name| admin.topic(name))
                 .collect::<Result<_, _>>()?,
         };
-        let (mut current, mut leaderless) = (Vec::new(), BTreeSet::new());
-        for topic in topics {
-            for each in topic.partitions {
-                let partition = TopicPartition::new(&topic.name, each.index);
-                leaderless.extend(each.leader.is_none().then(|| partition.clone()));
-                current.push(Placement {
-                    partition,
-                    replicas: each.replicas,
-                });
-            }
-        }
-        let holders: BTreeSet<i32> = (current.iter())
-            .flat_map(|each| each.replicas.iter().copied())
-            .collect();
-        let is_known = |id: &i32| holders.contains(id) || brokers.iter().any(|b| b.info.id == *id);
-        if let Some(id) = self.remove.iter().find(|id| !is_known(id)) {
-            return refuse(format!("there is no broker {id}"));
-        }
-        let hosts: Vec<_> = (brokers.iter())
-            .filter(|broker| !broker.is_fenced && !self.remove.contains(&broker.info.id))
-            .map(|broker| CandidateBroker {
-                id: broker.info.id,
-                rack: broker.info.rack.clone(),
-            })
-            .collect();
-        let is_down = |id: &&i32| !self.remove.contains(id) && hosts.iter().all(|h| h.id != **id);
-        if let Some(id) = holders.iter().find(is_down) {
-            return refuse(format!(
-                "broker {id} is down: start it, or move its replicas with --remove {id}"
-            ));
-        }
-
-        let wanted = plan(&hosts, &current, self.min_replicas.into()).map_err(Stop::Failed)?;
-        let mut loads: BTreeMap<_, _> = hosts.iter().map(|host| (host.id, [0; 4])).collect();
-        let mut moves = Vec::new();
-        for (each, to) in current.into_iter().zip(wanted) {
-            let (partition, from) = (each.partition, each.replicas);
-            for (column, replicas) in [&from, &to].into_iter().enumerate() {
-                for (slot, id) in replicas.iter().enumerate() {
-                    let load = loads.entry(*id).or_default();
-                    load[column] += 1;
-                    load[column + 2] += usize::from(slot == 0);
-                }
-            }
-            if from == to {
-                continue;
-            }
-            if leaderless.contains(&partition) {
-                return refuse(format!("{partition} has no leader to copy it from"));
-            }
-            moves.push(Move {
-                partition,
-                from,
-                to,
-            });
-        }
-        Ok(Plan { moves, loads })
+        let goals = Goals {
+            min_replicas: self.min_replicas.into(),
+            max_disk_percent: self.max_disk_percent,
+            is_urgent_only: false,
+        };
+        Plan::new(admin, &topics, &self.remove, goals)
     }
 }
 
-impl Plan {
-    fn copies(&self) -> usize {
-        self.moves.iter().flat_map(Move::added).count()
+fn set_automatic(
+    admin: &mut Admin,
+    is_on: bool,
+    out: &mut Output,
+    as_json: bool,
+) -> Result<(), Stop> {
+    admin.edit_cluster_config(AUTO_REBALANCE, &Edit::Set(is_on.to_string()))?;
+    if as_json {
+        return Ok(json(out, &json!({ "automatic": is_on }))?);
     }
-
-    fn print(&self, out: &mut Output) -> io::Result<()> {
-        if self.moves.is_empty() {
-            return writeln!(out, "The spread is even: there is nothing to move.");
-        }
-        let rows = self.moves.iter().map(|each| {
-            let TopicPartition { topic, partition } = each.partition.clone();
-            [topic, partition.to_string(), ids(&each.from), ids(&each.to)]
-        });
-        table(out, ["TOPIC", "PARTITION", "FROM", "TO"], rows)?;
-        writeln!(out)?;
-        let rows = self.loads.iter().map(|(id, load)| {
-            let change = |at: usize| format!("{} -> {}", load[at], load[at + 1]);
-            [id.to_string(), change(0), change(2)]
-        });
-        table(out, ["BROKER", "REPLICAS", "LEADERS"], rows)?;
-        let (changed, copies) = (self.moves.len(), self.copies());
-        let (changed, copies) = (counted(changed, "partition"), counted(copies, "replica"));
-        writeln!(out, "\n{changed} to change, {copies} to copy.")
-    }
-
-    fn to_json(&self, executed: bool) -> serde_json::Value {
-        let moves = self.moves.iter().map(|each| {
-            let TopicPartition { topic, partition } = &each.partition;
-            json!({ "topic": topic, "partition": partition, "from": each.from, "to": each.to })
-        });
-        let brokers = self.loads.iter().map(|(id, load)| {
-            let change = |at: usize| json!({ "from": load[at], "to": load[at + 1] });
-            json!({ "id": id, "replicas": change(0), "leaders": change(2) })
-        });
-        json!({
-            "moves": moves.collect::<Vec<_>>(),
-            "brokers": brokers.collect::<Vec<_>>(),
-            "copies": self.copies(),
-            "executed": executed,
-        })
-    }
+    let state = if is_on { "on" } else { "off" };
+    Ok(writeln!(out, "Automatic rebalancing is {state}.")?)
 }
 
 fn apply(admin: &mut Admin, moves: &[Move], throttle: Option<u64>) -> Result<(), Stop> {

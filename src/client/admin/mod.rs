@@ -2,6 +2,7 @@
 
 mod acls;
 mod groups;
+mod log_dirs;
 mod placement;
 mod share_groups;
 mod topics;

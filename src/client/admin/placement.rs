@@ -1,7 +1,5 @@
 //! Brokers, the metadata quorum, and moving replicas. Only the command line uses these.
 
-use std::time::{Duration, Instant};
-
 use kafka_protocol::messages::alter_partition_reassignments_request::{
     ReassignablePartition, ReassignableTopic,
 };
@@ -9,23 +7,24 @@ use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData
 use kafka_protocol::messages::describe_quorum_response::ReplicaState;
 use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 use kafka_protocol::messages::{
-    AlterPartitionReassignmentsRequest, BrokerId, DescribeClusterRequest, DescribeLogDirsRequest,
-    DescribeQuorumRequest, ElectLeadersRequest, ListPartitionReassignmentsRequest,
-    UnregisterBrokerRequest,
+    AlterPartitionReassignmentsRequest, BrokerId, DescribeClusterRequest, DescribeQuorumRequest,
+    ElectLeadersRequest, ListPartitionReassignmentsRequest, UnregisterBrokerRequest,
 };
 
+use super::topics::{OPERATION_APPEND, OPERATION_DELETE, OPERATION_SET, OPERATION_SUBTRACT};
 use super::{Admin, AdminTarget, BrokerInfo, Effect, check_change, ids, only};
 use crate::client::engine::wire::text;
 use crate::client::{Error, TopicPartition};
-use crate::protocol::{DAMAGED_REPLICAS_TAG, ErrorCode};
+use crate::config::Edit;
+use crate::protocol::{AUTO_REBALANCE_TAG, DRAINED_TAG, ErrorCode};
 
 const BROKER_RESOURCE: i8 = 4;
-const LIVE_BROKER_TIMEOUT: Duration = Duration::from_secs(5);
 const PARTITIONS_PER_REQUEST: usize = 1000;
 
 /// Every registered broker, whether or not it is live.
 pub(crate) struct DescribedCluster {
     pub cluster_id: String,
+    pub rebalances_by_itself: bool,
     /// Ordered by id.
     pub brokers: Vec<DescribedBroker>,
 }
@@ -33,6 +32,7 @@ pub(crate) struct DescribedCluster {
 pub(crate) struct DescribedBroker {
     pub info: BrokerInfo,
     pub is_fenced: bool,
+    pub is_drained: bool,
 }
 
 /// The metadata quorum, as its leader sees it.
@@ -69,11 +69,13 @@ impl Admin {
                     rack: broker.rack.as_ref().map(ToString::to_string),
                 },
                 is_fenced: broker.is_fenced,
+                is_drained: broker.unknown_tagged_fields.contains_key(&DRAINED_TAG),
             })
             .collect();
         brokers.sort_by_key(|broker| broker.info.id);
         Ok(DescribedCluster {
             cluster_id: reply.cluster_id.to_string(),
+            rebalances_by_itself: (reply.unknown_tagged_fields).contains_key(&AUTO_REBALANCE_TAG),
             brokers,
         })
     }
@@ -116,24 +118,6 @@ impl Admin {
                 silent,
             }))
         })
-    }
-
-    /// The replicas on one live broker that are damaged or offline. Only Hayase reports them.
-    pub(crate) fn damaged_replicas(&mut self, id: i32) -> Result<Vec<TopicPartition>, Error> {
-        let request = DescribeLogDirsRequest::default().with_topics(Some(Vec::new()));
-        // One attempt: a broker that has died a moment ago still counts as live.
-        let deadline = Instant::now() + self.config.request_timeout.min(LIVE_BROKER_TIMEOUT);
-        let link = self.route(AdminTarget::Broker(id), deadline)?;
-        let reply = self.exchange(link, Effect::Idempotent, &request, deadline)?;
-        Error::check(reply.error_code, None)?;
-        let lists = (reply.results.iter())
-            .filter_map(|directory| directory.unknown_tagged_fields.get(&DAMAGED_REPLICAS_TAG));
-        let names = lists.flat_map(|list| str::from_utf8(list).unwrap_or_default().lines());
-        let parse = |name: &str| {
-            let (topic, index) = name.rsplit_once('-')?;
-            Some(TopicPartition::new(topic, index.parse().ok()?))
-        };
-        Ok(names.filter_map(parse).collect())
     }
 
     /// The reassignments in progress, sorted. Only the controller is sure to be up to date.
@@ -253,6 +237,17 @@ impl Admin {
             changes,
         )
         .map_err(|error| error.about(format_args!("broker {id}")))
+    }
+
+    /// Changes one of the defaults for all brokers.
+    pub(crate) fn edit_cluster_config(&mut self, key: &str, edit: &Edit) -> Result<(), Error> {
+        let change = match edit {
+            Edit::Set(value) => (key, OPERATION_SET, Some(&**value)),
+            Edit::Delete => (key, OPERATION_DELETE, None),
+            Edit::Append(value) => (key, OPERATION_APPEND, Some(&**value)),
+            Edit::Subtract(value) => (key, OPERATION_SUBTRACT, Some(&**value)),
+        };
+        self.edit_config(AdminTarget::Any, BROKER_RESOURCE, "", [change].into_iter())
     }
 
     pub(crate) fn unregister_broker(&mut self, id: i32) -> Result<(), Error> {

@@ -23,8 +23,10 @@ use crate::protocol::TopicId;
 
 const TOPIC_RESOURCE: i8 = 2;
 const SOURCE_TOPIC: i8 = 1;
-const OPERATION_SET: i8 = 0;
-const OPERATION_DELETE: i8 = 1;
+pub(super) const OPERATION_SET: i8 = 0;
+pub(super) const OPERATION_DELETE: i8 = 1;
+pub(super) const OPERATION_APPEND: i8 = 2;
+pub(super) const OPERATION_SUBTRACT: i8 = 3;
 const BROKER_DEFAULT: i16 = -1;
 
 /// A topic to create. What is not set is the broker's default.
@@ -304,14 +306,23 @@ impl Admin {
         name: &str,
         changes: &[(&str, Option<&str>)],
     ) -> Result<(), Error> {
-        let configs = changes.iter().map(|&(key, value)| {
+        let operation = |value: Option<_>| value.map_or(OPERATION_DELETE, |_| OPERATION_SET);
+        let edits = (changes.iter()).map(|&(key, value)| (key, operation(value), value));
+        self.edit_config(target, resource_type, name, edits)
+    }
+
+    /// Each edit is a key, an operation and its operand.
+    pub(super) fn edit_config<'a>(
+        &mut self,
+        target: AdminTarget<'_>,
+        resource_type: i8,
+        name: &str,
+        edits: impl Iterator<Item = (&'a str, i8, Option<&'a str>)>,
+    ) -> Result<(), Error> {
+        let configs = edits.map(|(key, operation, value)| {
             AlterableConfig::default()
                 .with_name(text(key))
-                .with_config_operation(if value.is_some() {
-                    OPERATION_SET
-                } else {
-                    OPERATION_DELETE
-                })
+                .with_config_operation(operation)
                 .with_value(value.map(text))
         });
         let resource = AlterConfigsResource::default()

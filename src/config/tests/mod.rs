@@ -21,6 +21,7 @@ fn every_value_that_a_row_allows_fits_its_field() {
             ValueType::Addresses => vec!["a:1,[::1]:2".into()],
             ValueType::Voters => vec!["1@a:1,2@[::1]:2".into()],
             ValueType::Replicas => vec!["*".into(), "0:1".into()],
+            ValueType::NodeIds => vec![String::new(), "0, 2147483647".into()],
             ValueType::Bool => vec!["TRUE".into(), "false".into()],
             ValueType::Ratio | ValueType::Rate => vec!["1e-300".into(), "1".into()],
             ValueType::Text

@@ -266,6 +266,7 @@ fn what_cannot_be_honoured_stops_the_start() {
         ("metadata.log.dir=/a,/b", "one directory"),
         ("log.dirs=,", "a list of directories"),
         ("cordoned.log.dirs=/a", "not among log.dirs"),
+        ("drained.brokers=1", "hayase cluster drain"),
         ("cordoned.log.dirs=*", "must stay open"),
         ("log.dirs=\"/a\"", "quotes"),
         ("log.dirs=/a # data", "a line of its own"),

@@ -239,6 +239,7 @@ impl Draft {
             return Err(Refusal::new(ErrorCode::InvalidRequest, problem));
         }
         let before = self.image.clone();
+        self.undrain(node)?;
         self.push(record::Unregistered { node: node.0 });
         self.change_all(|change| change.lose_log(node));
         self.handle_min_isr_change(&before);

@@ -181,16 +181,15 @@ impl<'a> PartitionChange<'a> {
         if state.leader.is_some_and(|node| state.isr.contains(&node)) {
             return;
         }
-        let first_active = |among: &[NodeId]| {
-            let mut by_preference = state.replicas.iter().copied();
-            by_preference.find(|node| among.contains(node) && self.image.is_active(*node))
+        let best_leader = |among: &[NodeId]| {
+            let by_preference = state.replicas.iter().copied();
+            (self.image).best_leader(by_preference.filter(|node| among.contains(node)))
         };
-        if let Some(node) = first_active(&state.isr) {
+        if let Some(node) = best_leader(&state.isr) {
             self.edit().leader = Some(node);
-        } else if let Some(node) = first_active(&state.elr) {
+        } else if let Some(node) = best_leader(&state.elr) {
             self.elect_outside_isr(node);
-        } else if let (&[only], Some(_)) =
-            (&state.replicas[..], first_active(&state.last_known_elr))
+        } else if let (&[only], Some(_)) = (&state.replicas[..], best_leader(&state.last_known_elr))
         {
             self.warn_of_loss(only, "it is the only replica, and did not stop cleanly");
             self.elect_outside_isr(only);

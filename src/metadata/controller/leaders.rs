@@ -74,7 +74,7 @@ impl Draft {
                 return Err(not_needed());
             }
             let preferred = electable_preferred(change).ok_or_else(|| {
-                let problem = "The preferred replica is not in sync.";
+                let problem = "The preferred replica is not in sync, or its broker is drained.";
                 Refusal::new(ErrorCode::PreferredLeaderNotAvailable, problem)
             })?;
             change.edit().leader = Some(preferred);
@@ -100,7 +100,8 @@ impl Draft {
 
 fn electable_preferred(change: &PartitionChange<'_>) -> Option<NodeId> {
     let preferred = *change.old.replicas.first()?;
-    (change.old.isr.contains(&preferred) && change.image.is_active(preferred)).then_some(preferred)
+    let may_lead = change.image.is_active(preferred) && !change.image.is_drained(preferred);
+    (may_lead && change.old.isr.contains(&preferred)).then_some(preferred)
 }
 
 pub(super) fn not_needed() -> Refusal {

@@ -8,14 +8,17 @@ mod access;
 mod brokers;
 mod change;
 mod draft;
+mod drain;
 mod features;
 mod leaders;
 mod placement;
 mod quorum_loss;
 mod reassignment;
+mod rebalancer;
 mod recovery;
 mod sessions;
 mod settings;
+mod survey;
 mod topics;
 mod unclean;
 
@@ -24,8 +27,11 @@ use std::collections::BTreeMap;
 use self::access::check_size;
 use self::draft::Draft;
 pub use self::quorum_loss::{LocalCopy, RecoveredMetadata};
+use self::rebalancer::Rebalancer;
 use self::recovery::UncleanRecoveries;
 use self::sessions::BrokerSessions;
+use self::survey::Proposal;
+pub use self::survey::Survey;
 pub use self::topics::MAX_NEW_PARTITIONS;
 use super::command::{Command, Election, Outcome};
 use super::image::{ClusterImage, ImageVersion};
@@ -52,12 +58,14 @@ pub struct Decision {
 pub struct Controller {
     sessions: BrokerSessions,
     recoveries: UncleanRecoveries,
+    rebalancer: Rebalancer,
     /// The time of each recent replica failure.
     failures: BTreeMap<(PartitionId, NodeId), i64>,
     /// The leaderless partitions that allow an unclean election, and the image that they were found in.
     leaderless: (ImageVersion, Vec<PartitionId>),
     ticked_ms: i64,
     balanced_ms: i64,
+    drained_ms: i64,
 }
 
 impl Controller {
@@ -67,10 +75,12 @@ impl Controller {
         Self {
             sessions: BrokerSessions::new(image, now_ms),
             recoveries: UncleanRecoveries::default(),
+            rebalancer: Rebalancer::default(),
             failures: BTreeMap::new(),
             leaderless: Default::default(),
             ticked_ms: now_ms,
             balanced_ms: now_ms,
+            drained_ms: now_ms,
         }
     }
 
@@ -120,6 +130,9 @@ impl Controller {
                 let before = draft.image.clone();
                 let results = each(changes, |change| draft.alter_config(change));
                 draft.handle_min_isr_change(&before);
+                if draft.image.local().drained_brokers != before.local().drained_brokers {
+                    self.hand_over_drained(draft, now_ms);
+                }
                 Outcome::Configs(results)
             }
             Command::AlterUsers(changes) => {
@@ -205,6 +218,15 @@ impl Controller {
                 draft.check_sender(*node, *broker_epoch)?;
                 self.report_log(draft, *node, *broker_epoch, log, now_ms)
             })),
+            Command::ReportLoad {
+                node,
+                broker_epoch,
+                report,
+            } => {
+                draft.check_sender(*node, *broker_epoch)?;
+                self.rebalancer.note_report(*node, report, now_ms);
+                Outcome::Done
+            }
             Command::ReplicaFailed {
                 node,
                 broker_epoch,
@@ -232,7 +254,8 @@ impl Controller {
         })
     }
 
-    /// Fences the brokers whose sessions have expired, and runs preferred leader elections.
+    /// Fences the brokers whose sessions have expired, moves leadership to preferred replicas and off
+    /// drained brokers, and starts the moves of an automatic rebalance.
     pub fn tick(&mut self, image: &ClusterImage, now_ms: i64) -> Vec<Record> {
         if !image.has_several_brokers() {
             return Vec::new();
@@ -250,16 +273,33 @@ impl Controller {
             self.balanced_ms = now_ms;
             draft.return_to_preferred(|id, node| !self.failures.contains_key(&(id, node)));
         }
+        if self
+            .hand_over_due_ms(image)
+            .is_some_and(|due| due <= now_ms)
+        {
+            self.hand_over_drained(&mut draft, now_ms);
+        }
+        self.rebalancer.tick(&mut draft, now_ms);
         draft.records
+    }
+
+    /// Call after each tick that has changed nothing. If a plan is due, make it where it holds nothing up, and pass it to
+    /// [`accept`](Self::accept).
+    pub fn survey(&mut self, image: &ClusterImage, now_ms: i64) -> Option<Survey> {
+        self.rebalancer.survey(image, now_ms)
+    }
+
+    /// Later ticks start the moves.
+    pub fn accept(&mut self, proposal: Proposal) {
+        self.rebalancer.accept(proposal);
     }
 
     /// When to call [`tick`](Self::tick) next. A cluster of one broker needs no ticks.
     pub fn next_deadline_ms(&self, image: &ClusterImage) -> Option<i64> {
         image.has_several_brokers().then(|| {
-            let balance_ms = self.balance_due_ms(image).unwrap_or(i64::MAX);
-            self.sessions
-                .next_deadline_ms(image, self.ticked_ms)
-                .min(balance_ms)
+            let elections_ms = [self.balance_due_ms(image), self.hand_over_due_ms(image)];
+            let sessions_ms = self.sessions.next_deadline_ms(image, self.ticked_ms);
+            (elections_ms.into_iter().flatten()).fold(sessions_ms, i64::min)
         })
     }
 

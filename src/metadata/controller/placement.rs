@@ -30,6 +30,7 @@ impl Placer<'_> {
         let leader = active.map(|broker| broker.id).min_by_key(|&node| {
             let cluster = self.cluster.counts(node);
             (
+                self.image.is_drained(node),
                 self.topic.counts(node).leads,
                 cluster.leads,
                 cluster.replicas,
@@ -60,6 +61,7 @@ impl Placer<'_> {
                 (
                     replicas.iter().filter(shares_rack).count(),
                     !broker.is_active(),
+                    image.is_drained(broker.id),
                     self.topic.counts(broker.id).replicas,
                     self.cluster.counts(broker.id).replicas,
                     self.first_pairs.get(&(leader, broker.id)),
@@ -100,7 +102,7 @@ impl Draft {
     }
 
     /// Assigns `count` more partitions of a topic whose assignment so far is `existing`. Each gets
-    /// an active leader. A fenced broker is used only if no other broker, or no other rack, is
+    /// an active leader. A fenced or drained broker is used only if no other broker, or no other rack, is
     /// left.
     pub(super) fn place<'a>(
         &self,

@@ -177,10 +177,11 @@ impl Draft {
         for (index, replicas) in (first as u32..).zip(placement) {
             let active = replicas.iter().filter(|&&node| self.image.is_active(node));
             let isr: Vec<_> = active.map(|node| node.0).collect();
+            let leader = self.image.best_leader(replicas.iter().copied());
             self.push(record::Partition {
                 topic: topic.0.into_bytes(),
                 index,
-                leader: isr.first().copied(),
+                leader: leader.map(|node| node.0),
                 leader_epoch: 0,
                 partition_epoch: 0,
                 replicas: replicas.iter().map(|node| node.0).collect(),

@@ -61,6 +61,11 @@ impl ClusterImage {
         self.has_format_2() && self.feature_level(SHARE_VERSION) > 0
     }
 
+    /// A controller of an earlier release could not read the brokers' reports.
+    pub fn rebalances_by_itself(&self) -> bool {
+        self.local.auto_rebalance_enable && self.has_format_2()
+    }
+
     /// Whether groups may use the consumer protocol of KIP-848.
     pub fn has_consumer_groups(&self) -> bool {
         let protocols = self.local.group_coordinator_rebalance_protocols.as_ref();

@@ -50,6 +50,11 @@ impl BrokerLoad {
         self.0.get(&node).copied().unwrap_or_default()
     }
 
+    /// Those that have a replica, registered or not.
+    pub fn brokers(&self) -> impl Iterator<Item = NodeId> {
+        self.0.keys().copied()
+    }
+
     pub fn partition_count(&self) -> usize {
         self.0.values().map(|counts| counts.leads).sum()
     }

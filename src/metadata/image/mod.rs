@@ -166,6 +166,17 @@ impl ClusterImage {
         self.broker(id).is_some_and(RegisteredBroker::is_active)
     }
 
+    /// Whether the broker is to lead only where no other replica can.
+    pub fn is_drained(&self, id: NodeId) -> bool {
+        self.local.drained_brokers.contains(&id)
+    }
+
+    /// The first of `candidates` that is active, and if possible not drained.
+    pub(super) fn best_leader(&self, candidates: impl Iterator<Item = NodeId>) -> Option<NodeId> {
+        let active = candidates.filter(|node| self.is_active(*node));
+        active.min_by_key(|node| self.is_drained(*node))
+    }
+
     /// Dedicated controllers count.
     pub fn has_several_brokers(&self) -> bool {
         self.brokers.len() > 1

@@ -2,11 +2,13 @@
 
 mod access;
 mod brokers;
+mod drain;
 mod elections;
 mod image;
 mod isr;
 mod placement;
 mod reassignment;
+mod rebalancing;
 mod recovery;
 
 use std::collections::BTreeSet;

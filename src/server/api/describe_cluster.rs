@@ -1,13 +1,14 @@
 //! DescribeCluster: the cluster id, the controller, and the brokers or, on a controller listener, the
 //! voters.
 
+use bytes::Bytes;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{BrokerId, DescribeClusterRequest, DescribeClusterResponse};
 
 use super::RequestContext;
 use super::admin::string;
 use super::reachable::ReachableBrokers;
-use crate::protocol::ErrorCode;
+use crate::protocol::{AUTO_REBALANCE_TAG, DRAINED_TAG, ErrorCode};
 use crate::security::acl::Operation;
 
 const BROKERS: i8 = 1;
@@ -37,20 +38,26 @@ pub(super) async fn handle(
         .filter(|broker| request.include_fenced_brokers || !broker.is_fenced());
     let brokers = listed.filter_map(|broker| {
         let endpoint = broker.endpoint(&cx.listener)?;
-        let described = DescribeClusterBroker::default()
+        let mut described = DescribeClusterBroker::default()
             .with_broker_id(BrokerId(broker.id.0))
             .with_is_fenced(broker.is_fenced())
             .with_rack(broker.rack().map(string))
             .with_host(string(endpoint.host))
             .with_port(endpoint.port.into());
+        if image.is_drained(broker.id) {
+            (described.unknown_tagged_fields).insert(DRAINED_TAG, Bytes::new());
+        }
         Some(described)
     });
     let operations = cx.cluster_operations(request.include_cluster_authorized_operations);
-    let response = DescribeClusterResponse::default()
+    let mut response = DescribeClusterResponse::default()
         .with_cluster_id(string(image.public_cluster_id()))
         .with_cluster_authorized_operations(operations);
     if cx.is_on_controller {
         return with_voters(cx, response);
+    }
+    if image.rebalances_by_itself() {
+        (response.unknown_tagged_fields).insert(AUTO_REBALANCE_TAG, Bytes::new());
     }
     response
         .with_controller_id(ReachableBrokers::new(cx, &image).controller(cx))

@@ -132,6 +132,7 @@ fn to_wire(
         | ValueType::Endpoints
         | ValueType::Addresses
         | ValueType::Voters
+        | ValueType::NodeIds
         | ValueType::Replicas => 7,
         ValueType::Class => 8,
         ValueType::Password => 9,

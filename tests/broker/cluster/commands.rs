@@ -256,3 +256,44 @@ fn a_throttle_holds_a_move_back_until_its_rate_is_raised() {
     assert_eq!(copied(), 20);
     wait_for_no_throttle(&shell);
 }
+
+#[test]
+fn a_drained_broker_leads_only_what_no_other_can_until_that_is_undone() {
+    let mut cluster = Cluster::start(3);
+    let drained = cluster.controller();
+    let others = [drained % 3 + 1, (drained + 1) % 3 + 1];
+    cluster.create_topic_on("shared", &[&[drained, others[0], others[1]]], &[]);
+    cluster.create_topic_on("sole", &[&[drained]], &[]);
+    let shell = Shell(cluster.bootstrap());
+    shell.run("produce shared", b"a\n", 0);
+    shell.fails("cluster drain 9", 1, "broker 9 is not registered");
+    let mut client = cluster.client(1);
+    for (broker, value) in [("", "one"), ("", "-1"), ("1", "1")] {
+        let refused = client.try_set_config(4, broker, "drained.brokers", Some(value));
+        assert!(refused.is_err(), "{value} on {broker:?}");
+    }
+
+    let left = shell.json(&format!("cluster drain {drained}"));
+    assert_eq!(left["leads"], json!([{ "topic": "sole", "partition": 0 }]));
+    assert_eq!(cluster.leader("shared", 0), others[0]);
+    // It is the controller too.
+    cluster.restart(drained);
+    cluster.wait_for_whole_isrs();
+    let is_drained = Vec::from_iter((1..=3).map(|id| id == drained));
+    wait_for_column(&shell, "/drained", json!(is_drained));
+    assert!(shell.ok("cluster describe --check").contains("drained"));
+    cluster.create_topic("new", 3, &[]);
+    assert!((0..3).all(|partition| cluster.leader("new", partition) != drained));
+    shell.ok("cluster rebalance --execute");
+    assert_ne!(cluster.leader("shared", 0), drained);
+    shell.run("produce shared", b"b\n", 0);
+    shell.run("produce sole", b"c\n", 0);
+
+    shell.ok(&format!("cluster drain {drained} --undo"));
+    wait_for_column(&shell, "/drained", json!([false, false, false]));
+    for partition in 0..3 {
+        let placement = cluster.placement("new", partition);
+        assert_eq!(placement.leader, Some(placement.replicas[0]));
+    }
+    assert_eq!(shell.ok("consume shared -e"), "a\nb\n");
+}

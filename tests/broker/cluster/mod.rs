@@ -11,6 +11,7 @@ mod hung_disk;
 mod mending;
 mod quorum;
 mod racks;
+mod rebalancing;
 mod recover;
 mod replication;
 mod unclean;

@@ -165,6 +165,10 @@ impl Process {
             return Exit::Unclean;
         }
         self.has_started_without.replace(offline);
+        if self.machine.config.auto_rebalance_enable {
+            self.executor
+                .spawn(partition::report_load(managers[0].clone()));
+        }
         self.is_serving.set(true);
         self.changed.notify();
         if self.machine.sim.borrow().plan.has_shard_moves {

@@ -3,7 +3,7 @@
 use kafka_protocol::protocol::StrBytes;
 
 use super::{denied, invalid_request, reject_duplicates, require_format_2, submit_changes};
-use crate::config::Edit;
+use crate::config::{AUTO_REBALANCE, DRAINED_BROKERS, Edit};
 use crate::metadata::{Command, ConfigChange, Refusal, Resource};
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
@@ -128,6 +128,11 @@ async fn prepare(
         Resource::Topic(_) => {}
         Resource::Group(_) => require_format_2(cx)?,
         Resource::Broker(_) | Resource::Cluster => {
+            // A controller of an earlier release would ignore these.
+            let is_new = |key: &str| [AUTO_REBALANCE, DRAINED_BROKERS].contains(&key);
+            if change.edits.iter().any(|(key, _)| is_new(key)) {
+                require_format_2(cx)?;
+            }
             // Only this broker can tell whether it has the files and the listeners.
             let (node, image) = (cx.shard.node.clone(), cx.shard.image());
             let config = change.config_after(&image)?;
