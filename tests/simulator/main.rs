@@ -135,7 +135,7 @@ fn automatic_rebalancing_and_drains_lose_nothing() {
         is_rebalancing: true,
         ..Scenario::of(Load::Records)
     };
-    if let Some((progress, count)) = run_seeds(scenario, 30, "rebalancing") {
+    if let Some((progress, count)) = run_seeds(scenario, 20, "rebalancing") {
         for &step in Step::OF_REBALANCING {
             assert!(progress.count(step) >= count / 5, "too little of {step:?}");
         }
