@@ -93,9 +93,11 @@ def test_acquire_modes_round_up_to_a_batch_or_split_it(mode, size, new_queue):
     with Workers(JAVA, queue, max_records=3, acquire=mode) as workers:
         taken = workers.take("a")
         queue.write("h")
-        rest = workers.work("b", lambda seen: 7 in offsets(seen))
+        assert workers.acknowledge("a", taken) == []
+        # Java may have fetched again while it returned those, so "a" can hold some of the rest.
+        rest = workers.work("ba", lambda seen: len(seen) >= 8 - size)
     assert offsets(taken) == list(range(size))
-    assert offsets(rest) == list(range(size, 8))
+    assert sorted(offsets(rest)) == list(range(size, 8))
 
 
 def test_a_lock_lasts_while_it_is_renewed_and_then_expires(new_queue):
