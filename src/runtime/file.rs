@@ -25,8 +25,8 @@ use super::{
 const RING_WRITE_MIN_BYTES: usize = 32 * 1024;
 /// Bytes written this recently are assumed to be in the page cache.
 const ASSUMED_CACHED_MS: i64 = 1000;
-/// With more files than this waiting to be closed, an open goes to its thread, and so lets the closing
-/// thread have the core.
+/// With more files than this waiting to be closed, closes and opens go to one thread, in order. Opens
+/// could otherwise outrun the closes, and reach the limit on open files.
 const MAX_PENDING_CLOSES: u32 = 16;
 
 static PENDING_CLOSES: AtomicU32 = AtomicU32::new(0);
@@ -66,8 +66,11 @@ impl Drop for OpenFile {
         if let Some(threads) = &self.disk.0 {
             return threads.detach(move || drop(file));
         }
-        PENDING_CLOSES.fetch_add(1, Ordering::Relaxed);
-        blocking::detach(WorkerKind::Delete, move || {
+        let kind = match PENDING_CLOSES.fetch_add(1, Ordering::Relaxed) < MAX_PENDING_CLOSES {
+            true => WorkerKind::Delete,
+            false => WorkerKind::General,
+        };
+        blocking::detach(kind, move || {
             drop(file);
             PENDING_CLOSES.fetch_sub(1, Ordering::Relaxed);
         });
