@@ -201,6 +201,19 @@ impl Control {
         .collect()
     }
 
+    /// The same for the voters of `quorum`, which this node may not have heard of yet.
+    pub fn voters_of(&self, quorum: &QuorumDescription) -> Vec<(NodeId, String, u16)> {
+        let known = self.voters();
+        let voters = quorum.members.iter().filter(|member| member.is_voter);
+        let located = voters.filter_map(|voter| {
+            let node = voter.id.node;
+            let given =
+                || peers::split_address(&voter.address).map(|(host, port)| (node, host, port));
+            known.iter().find(|it| it.0 == node).cloned().or_else(given)
+        });
+        located.collect()
+    }
+
     /// From now on, `serve` gets the connections on the controller listener that speak Kafka's protocol.
     pub fn relay_to(&self, serve: impl Fn(RelayedConnection) + Send + Sync + 'static) {
         _ = self.lifecycle.quorum.relay.receiver.set(Box::new(serve));

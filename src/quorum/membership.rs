@@ -131,7 +131,7 @@ impl QuorumState {
     /// Carries out AddRaftVoter or RemoveRaftVoter. After the outer error, ask the next leader.
     pub async fn change_voter(&self, change: VoterChange) -> Result<Result<(), Refusal>, String> {
         let _changing = self.changing_voters.lock().await;
-        let description = self.description()?;
+        let description = self.description_for(change).await?;
         let voters = || description.members.iter().filter(|state| state.is_voter);
         let is_ready = |state: &&MemberState| self.is_ready(&description, state);
         let is_controller = match change {
@@ -191,6 +191,23 @@ impl QuorumState {
             }
         };
         Ok(Err(Refusal::new(code, problem)))
+    }
+
+    /// Waits a while for the voters after the change to be ready. A new leader has yet to hear from them.
+    async fn description_for(&self, change: VoterChange) -> Result<QuorumDescription, String> {
+        let deadline = Instant::now() + self.election_timeout();
+        loop {
+            let description = self.description()?;
+            let mut voters = description.members.iter().filter(|state| match change {
+                VoterChange::Add(id) => state.is_voter || state.id == id,
+                VoterChange::Remove(id) => state.is_voter && state.id != id,
+            });
+            if voters.all(|state| self.is_ready(&description, state)) || Instant::now() >= deadline
+            {
+                return Ok(description);
+            }
+            sleep(INTERVAL).await;
+        }
     }
 
     async fn status_of(&self, id: RaftId) -> Option<NodeStatus> {

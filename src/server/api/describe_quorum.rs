@@ -41,7 +41,7 @@ pub(super) async fn handle(
         .with_topic_name(string(TOPIC).into())
         .with_partitions(vec![partition(&quorum, cx.version)]);
     let name = cx.shard.config().controller_listener_name();
-    let voters = cx.shard.node.control.voters().into_iter();
+    let voters = cx.shard.node.control.voters_of(&quorum).into_iter();
     let nodes = voters
         .filter(|_| cx.version >= 2)
         .map(|(node, host, port)| {
