@@ -64,6 +64,7 @@ internal! {
     mod metadata;
     mod partition;
     mod quorum;
+    mod remote;
     mod replication;
     mod runtime;
     mod safety_rule;
@@ -98,6 +99,7 @@ mod formatted {
     mod partition;
     mod protocol;
     mod quorum;
+    mod remote;
     mod replication;
     mod runtime;
     mod safety_rule;

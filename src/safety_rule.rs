@@ -79,6 +79,17 @@ pub enum SafetyRule {
     StoredAcknowledgements,
     /// A share coordinator refuses a leader that has been replaced.
     ShareLeaderFencing,
+
+    /// A local segment of a tiered partition goes only once its upload is recorded.
+    UploadBeforeDelete,
+    /// A segment is uploaded only once all its records are committed, and all its transactions ended.
+    UploadOnlyStable,
+    /// An upload is read back before it is recorded.
+    VerifiedUploads,
+    /// An upload is removed only once it can never be recorded.
+    SweepOnlyObsolete,
+    /// A new replica takes the producers' state from the remote store.
+    RemoteProducerState,
 }
 
 #[cfg(feature = "unstable-internals")]

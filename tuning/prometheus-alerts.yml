@@ -52,6 +52,11 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.directory }} on {{ $labels.instance }} is offline"}
+      - alert: HayaseRemoteStoreFailing
+        expr: rate(hayase_remote_errors_total[5m]) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations: {summary: "The remote store fails for {{ $labels.instance }}, whose disk fills meanwhile"}
       - alert: HayaseStorageErrors
         expr: rate(hayase_request_errors_total{error="KAFKA_STORAGE_ERROR"}[5m]) > 0
         for: 1m

@@ -16,6 +16,7 @@ use crate::config::{self, BrokerConfig, Endpoint, Loaded, Sources};
 use crate::http::{self, BrokerMonitor};
 use crate::partition::{self, CloseOutcome};
 use crate::quorum::{Control, ControlOptions, QuorumStartError};
+use crate::remote::Bucket;
 use crate::runtime::{
     self, Acceptor, BlockDevice, CoreSelection, Counters, IoMode, IsolatedDisk, ShardGroup,
     ShardThread,
@@ -119,6 +120,7 @@ impl BrokerBuilder {
         let cores = self
             .cores
             .place_shards(&runtime::allowed_cores(), max_shards);
+        open_remote_store(&config, 1)?;
         Ok((config, listeners, cores.map_err(error)?))
     }
 }
@@ -225,6 +227,7 @@ impl Broker {
         let default_max = budget.max_connections(has_tls);
         let connection_limiter =
             ConnectionLimiter::new(&config, default_max, descriptors).map_err(error)?;
+        let remote_store = open_remote_store(&config, cores.len())?;
         let passwords = PasswordVerifier::start(&listeners).map_err(error)?;
         let shards = start_shards(&config, cores)?;
         let sockets: Vec<_> = config
@@ -274,6 +277,9 @@ impl Broker {
         {
             warn!("cannot write meta.properties, which Kafka's add-controller needs: {cause}");
         }
+        if remote_store.is_none() && config.is_broker() {
+            check_no_tiered_topic(&control)?;
+        }
         first_user::create(&config, &control).map_err(error)?;
         let (budget_mib, max_connections) = (
             budget.total_bytes >> 20,
@@ -296,6 +302,7 @@ impl Broker {
             fetch_sessions: AtomicUsize::new(0),
             share_sessions: AtomicUsize::new(0),
             replicas: Arc::default(),
+            remote_store,
             listeners,
             passwords,
         });
@@ -417,6 +424,7 @@ impl Broker {
     fn end_threads(&mut self) {
         (self.watchdog, self.reconfigurer) = (None, None);
         self.shards.clear();
+        self.node.remote_store.iter().for_each(Bucket::stop);
         self.node.control.stop();
     }
 }
@@ -427,6 +435,27 @@ impl Drop for Broker {
             warn!("{error}");
         }
     }
+}
+
+/// A URL is checked even if it is not used, since DescribeConfigs would show a credential in it.
+fn open_remote_store(config: &BrokerConfig, shards: usize) -> Result<Option<Bucket>, BrokerError> {
+    let opened = (config.remote_storage_url.as_ref()).map(|url| Bucket::open(url, shards));
+    let bucket = opened
+        .transpose()
+        .map_err(|it| error(format!("remote.log.storage.url: {it}")))?;
+    Ok(bucket.filter(|_| config.remote_storage_system_enable))
+}
+
+fn check_no_tiered_topic(control: &Control) -> Result<(), BrokerError> {
+    let image = control.images().borrow().clone();
+    let Some(topic) = image.topics().find(|it| it.config.is_tiered) else {
+        return Ok(());
+    };
+    control.stop();
+    Err(error(format!(
+        "the topic {} is tiered, so remote.log.storage.system.enable must be true",
+        topic.name
+    )))
 }
 
 fn open_data_dir(config: &BrokerConfig) -> Result<DataDir, BrokerError> {

@@ -8,6 +8,7 @@ use super::Failure;
 use super::options::{AdminArgs, parse_pair, setting_changes};
 use super::output::{Output, Stop, delete_each, ids, json, or_dash, table};
 use crate::client::{Admin, NewTopic, Position, TopicInfo, TopicPartition};
+use crate::config::RESTORE_FROM_KEY;
 use crate::escape::escaped;
 use crate::protocol::ErrorCode;
 
@@ -43,6 +44,9 @@ pub(super) enum Action {
     /// Add partitions or change settings
     #[command(after_help = "Example:\n  hayase topic alter orders -c retention.bytes=1073741824")]
     Alter(Alter),
+    /// Bring a tiered topic back from the remote store, at its offsets
+    #[command(after_help = "Example:\n  hayase topic restore orders -r 3")]
+    Restore(Restore),
     /// Delete topics and all their records
     #[command(after_help = "Example:\n  hayase topic delete orders prices")]
     Delete {
@@ -71,6 +75,21 @@ pub(super) struct Create {
 }
 
 #[derive(clap::Args)]
+pub(super) struct Restore {
+    /// The name of the new topic
+    topic: String,
+    /// The topic in the store, with its id if several have that name [default: the same name]
+    #[arg(long, value_name = "TOPIC[/ID]")]
+    from: Option<String>,
+    /// The number of copies of each partition [default: the broker's]
+    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(i16).range(1..))]
+    replication_factor: Option<i16>,
+    /// A setting in place of the one that the topic had (repeatable)
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_pair)]
+    config: Vec<(String, String)>,
+}
+
+#[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("changes").required(true).multiple(true)))]
 pub(super) struct Alter {
     /// The topic's name
@@ -89,6 +108,7 @@ pub(super) struct Alter {
 pub(super) fn run(args: AdminArgs<Action>) -> Result<(), Failure> {
     args.run(|action, admin, out, as_json| match action {
         Action::Create(create) => create.run(admin, out, as_json),
+        Action::Restore(restore) => restore.run(admin, out, as_json),
         Action::List { all } => list(admin, all, out, as_json),
         Action::Describe { topic, all } => describe(admin, &topic, all, out, as_json),
         Action::Alter(alter) => alter.run(admin, out, as_json),
@@ -128,6 +148,21 @@ impl Create {
             writeln!(out, "Topic {} exists already.", escaped(&self.topic))?;
         }
         Ok(())
+    }
+}
+
+impl Restore {
+    fn run(mut self, admin: &mut Admin, out: &mut Output, as_json: bool) -> Result<(), Stop> {
+        let source = self.from.unwrap_or_else(|| self.topic.clone());
+        self.config.push((RESTORE_FROM_KEY.to_owned(), source));
+        let create = Create {
+            topic: self.topic,
+            partitions: None,
+            replication_factor: self.replication_factor,
+            config: self.config,
+            if_not_exists: false,
+        };
+        create.run(admin, out, as_json)
     }
 }
 

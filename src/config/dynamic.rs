@@ -185,6 +185,6 @@ impl TopicConfig {
                 "min.compaction.lag.ms ({least}) is above max.compaction.lag.ms ({most})"
             )));
         }
-        Ok(())
+        (self.tiering_problem()).map_or(Ok(()), |problem| Err(InvalidConfig(problem)))
     }
 }

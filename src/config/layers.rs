@@ -124,6 +124,7 @@ pub(super) fn safe_fallback(setting: &Setting) -> Option<&'static str> {
     match setting.topic_key.unwrap_or(setting.key.name) {
         "cleanup.policy" => Some(""),
         "retention.ms" | "retention.bytes" => Some("-1"),
+        "local.retention.ms" | "local.retention.bytes" => Some("-2"),
         "delete.retention.ms" | "min.compaction.lag.ms" => Some(NEVER),
         "min.insync.replicas" | "producer.id.expiration.ms" => Some("2147483647"),
         "flush.messages" => Some("1"),

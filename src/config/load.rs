@@ -401,6 +401,12 @@ fn check_pairs(
             config.max_connections_per_ip > 0 || config.max_connections_per_ip_overrides.is_some(),
         ),
         (
+            ["remote.log.storage.system.enable", "remote.log.storage.url"],
+            "needs",
+            !(config.remote_storage_system_enable && config.is_broker())
+                || config.remote_storage_url.is_some(),
+        ),
+        (
             ["broker.id", "node.id"],
             "must equal",
             broker_id.is_none_or(|id| *id == config.node_id.to_string()),

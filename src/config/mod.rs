@@ -36,6 +36,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod throttled;
+mod tiering;
 mod unknown;
 mod unsupported;
 mod values;
@@ -60,6 +61,7 @@ pub use share::{ShareConfig, ShareOffsetReset};
 pub use table::{
     AUTO_REBALANCE, BrokerConfig, CREATION_RATE, DRAINED_BROKERS, MAX_CONNECTIONS, TopicConfig,
 };
+pub use tiering::{RESTORE_FROM_KEY, Retention};
 pub use unknown::{nearest, unprefixed};
 #[cfg(any(test, feature = "unstable-internals"))]
 pub use values::CleanupPolicy;

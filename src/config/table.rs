@@ -104,6 +104,26 @@ table! {
         /// The bytes a second that a broker copies between its directories.
         alter_log_dirs_rate: i64 =
             Setting::new("replica.alter.log.dirs.io.max.bytes.per.second", Long(1), NEVER).dynamic().internal();
+        /// Whether topics may use tiered storage. A broker then needs `remote.log.storage.url`.
+        remote_storage_system_enable: bool = Setting::new("remote.log.storage.system.enable", Bool, "false");
+        /// Where tiered topics keep their segments: `s3://BUCKET/PREFIX`, `gs://`, `az://` or `file:///PATH`.
+        remote_storage_url: Option<String> = Setting::unset("remote.log.storage.url", Text);
+        /// The most disk space that remote records take while they are read.
+        remote_cache_bytes: usize = Setting::new("remote.log.cache.bytes", Long(1), "1073741824");
+        /// How often a leader looks for segments to upload, and for remote ones that have expired.
+        remote_task_interval_ms: u64 = Setting::new("remote.log.manager.task.interval.ms", Long(1), "30000");
+        /// The bytes a second that a broker uploads.
+        remote_copy_rate: i64 =
+            Setting::new("remote.log.manager.copy.max.bytes.per.second", Long(1), NEVER).dynamic();
+        /// The bytes a second that a broker downloads for consumers.
+        remote_fetch_rate: i64 =
+            Setting::new("remote.log.manager.fetch.max.bytes.per.second", Long(1), NEVER).dynamic();
+        /// The longest that a search by time waits for the remote store.
+        remote_list_offsets_timeout_ms: i64 =
+            Setting::new("remote.list.offsets.request.timeout.ms", Long(1), "30000").dynamic();
+        /// Whether a new replica of a tiered partition copies only what has not been uploaded.
+        follower_fetches_last_tiered_offset: bool =
+            Setting::new("follower.fetch.last.tiered.offset.enable", Bool, "false").dynamic();
         /// Where to accept clients. An empty host means every interface, and port 0 a free port.
         listeners: Vec<Endpoint> = Setting::new("listeners", Endpoints, "PLAINTEXT://127.0.0.1:9092");
         /// The addresses that clients are told to use, where they differ from the listeners' own.
@@ -427,6 +447,12 @@ table! {
         /// The replicas that are throttled when they lead.
         leader_throttled_replicas: ThrottledReplicas =
             Setting::of_topic("leader.replication.throttled.replicas", Replicas);
+        /// The size above which a tiered partition's uploaded segments leave the disk; -2 means as `retention.bytes`.
+        local_retention_bytes: i64 = Setting::new("log.local.retention.bytes", Long(-2), "-2")
+            .topic("local.retention.bytes");
+        /// The age at which an uploaded segment leaves the disk; -2 means as `retention.ms`.
+        local_retention_ms: i64 = Setting::new("log.local.retention.ms", Long(-2), "-2")
+            .topic("local.retention.ms");
         /// The longest that a record waits to be compacted.
         max_compaction_lag_ms: i64 = Setting::new("log.cleaner.max.compaction.lag.ms", Long(1), NEVER)
             .topic("max.compaction.lag.ms");
@@ -463,6 +489,18 @@ table! {
             .topic("min.insync.replicas");
         /// How long a partition remembers an idempotent producer that has gone quiet.
         producer_id_expiration_ms: i64 = Setting::new("producer.id.expiration.ms", Int(1), "86400000");
+        /// How many newer bytes end a segment's wait for its upload; -1 means as `local.retention.bytes`.
+        remote_copy_lag_bytes: i64 = Setting::new("log.remote.copy.lag.bytes", Long(-1), "-1")
+            .topic("remote.copy.lag.bytes");
+        /// The age that ends a segment's wait for its upload; -1 means as `local.retention.ms`.
+        remote_copy_lag_ms: i64 = Setting::new("log.remote.copy.lag.ms", Long(-1), "0")
+            .topic("remote.copy.lag.ms");
+        /// Whether a tiered topic uploads no more. Its remote records stay readable.
+        remote_copy_disable: bool = Setting::of_topic("remote.log.copy.disable", Bool).or("false");
+        /// Whether `remote.storage.enable` may be turned off, which deletes the remote records.
+        remote_delete_on_disable: bool = Setting::of_topic("remote.log.delete.on.disable", Bool).or("false");
+        /// Whether the topic is tiered: its closed segments are uploaded to the remote store.
+        is_tiered: bool = Setting::of_topic("remote.storage.enable", Bool).or("false");
         /// The size above which a partition's oldest segments are deleted; negative means no limit.
         retention_bytes: i64 = Setting::new("log.retention.bytes", Long(i64::MIN), "-1")
             .topic("retention.bytes");

@@ -4,7 +4,6 @@ use super::list::items;
 use crate::security;
 
 const NO_PLUG_INS: &str = "it names a Java plug-in, and Hayase runs none";
-const NO_TIERS: &str = "there is no tiered storage";
 const JMX_REPORTER: &str = "org.apache.kafka.common.metrics.JmxReporter";
 pub(super) const RACK_SELECTOR: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
 
@@ -54,11 +53,6 @@ pub(super) const UNSUPPORTED: &[Unsupported] = &[
         &["remote.log.metadata.manager.class.name"],
         &["org.apache.kafka.server.log.remote.metadata.storage.TopicBasedRemoteLogMetadataManager"],
         NO_PLUG_INS,
-    ),
-    row(
-        &["remote.log.storage.system.enable", "remote.storage.enable"],
-        &["false"],
-        NO_TIERS,
     ),
     row(
         &["delegation.token.secret.key"],

@@ -140,6 +140,14 @@ impl MetricsPage {
             each(|it| it.high_watermark.0),
         );
         out.gauges("hayase_log_high_watermark", help, ends)?;
+        let tiered = |value: fn((u64, u64)) -> u64| {
+            let labelled = each(|_| 0).map(|(labels, _)| labels).zip(&replicas);
+            labelled.filter_map(move |(labels, it)| Some((labels, value(it.1.tiered_bytes?))))
+        };
+        let help = "The size of a tiered partition in the remote store, from its leader.";
+        out.gauges("hayase_remote_log_size_bytes", help, tiered(|it| it.0))?;
+        let help = "The size of its closed segments that are yet to be uploaded.";
+        out.gauges("hayase_remote_copy_lag_bytes", help, tiered(|it| it.1))?;
         let failed: usize = self.samples().map(|sample| sample.failed_logs).sum();
         let help = "Replicas whose logs are damaged, or wait to be opened again.";
         out.gauge("hayase_failed_logs", help, failed)?;

@@ -32,6 +32,9 @@ pub(super) struct ReplicaSample {
     pub id: PartitionId,
     pub size_bytes: u64,
     pub high_watermark: Offset,
+    /// Of a tiered partition's leader: the bytes in the remote store, and those of the closed segments
+    /// that are not.
+    pub tiered_bytes: Option<(u64, u64)>,
 }
 
 pub(super) async fn take(shard: &Rc<Shard>) -> ShardSample {
@@ -43,6 +46,12 @@ pub(super) async fn take(shard: &Rc<Shard>) -> ShardSample {
             id: partition.id,
             size_bytes: log.size_bytes(),
             high_watermark: partition.high_watermark(),
+            tiered_bytes: (partition.config().is_tiered && partition.leader_log().is_ok()).then(
+                || {
+                    let remote = partition.remote_log();
+                    (remote.size_bytes, log.closed_bytes_above(remote.end))
+                },
+            ),
         }));
         runtime::yield_if_needed().await;
     }

@@ -11,12 +11,13 @@ use super::balance::LoadReport;
 use super::image::ImageVersion;
 use super::record::Scram;
 use super::refusal::Refusal;
+use super::remote_log::{RemoteChange, RestoredLog};
 use super::report::{IsrChange, LogSummary, RegistrationRequest, ReplicaFailure};
 use super::topic::{
     MIN_ISR_KEY, OFFSETS_TOPIC, SHARE_STATE_TOPIC, TRANSACTIONS_TOPIC, TopicSummary,
 };
 use crate::config::{BrokerConfig, Edit};
-use crate::protocol::{NodeId, PartitionId, TopicId};
+use crate::protocol::{LeaderEpoch, NodeId, PartitionId, TopicId};
 use crate::security::acl::{Acl, Filter};
 use crate::security::quota::QuotaEntity;
 
@@ -101,6 +102,15 @@ pub enum Command {
         broker_epoch: i64,
         report: LoadReport,
     },
+    /// From the partition's leader in this epoch.
+    ChangeRemoteLog {
+        partition: PartitionId,
+        leader_epoch: LeaderEpoch,
+        generation: u32,
+        change: RemoteChange,
+    },
+    /// The remote store has no more objects of this deleted topic.
+    FinishRemoteDeletion(TopicId),
 }
 
 impl Command {
@@ -167,6 +177,9 @@ pub struct NewTopic {
     /// Each partition's index and replicas, or nothing to let the controller place them.
     pub assignments: Vec<(i32, Vec<NodeId>)>,
     pub configs: Vec<(String, Option<String>)>,
+    /// For a topic that is restored from the remote store, what each partition has there.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub restored: Vec<RestoredLog>,
 }
 
 /// The configs of an internal topic.
@@ -188,6 +201,7 @@ impl NewTopic {
             replication_factor: config.default_replication_factor.unwrap_or(-1),
             assignments: Vec::new(),
             configs: Vec::new(),
+            restored: Vec::new(),
         }
     }
 

@@ -10,6 +10,7 @@ mod controller;
 mod image;
 pub mod record;
 mod refusal;
+mod remote_log;
 mod report;
 #[cfg(test)]
 mod tests;
@@ -26,6 +27,9 @@ pub use image::features::{FEATURES, FORMAT as FORMAT_FEATURE};
 pub use image::{ClusterImage, ImageVersion, RegisteredBroker, TopicChange};
 pub use record::Record;
 pub use refusal::Refusal;
+pub use remote_log::{
+    MAX_REMOTE_SEGMENTS, RemoteChange, RemoteLog, RemoteSegment, RestoredLog, SegmentName,
+};
 pub use report::{IsrChange, LogSummary, RegistrationRequest, ReplicaFailure};
 pub use topic::{
     OFFSETS_TOPIC, PartitionState, SHARE_STATE_TOPIC, TRANSACTIONS_TOPIC, Topic, TopicSummary,

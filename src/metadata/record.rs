@@ -258,6 +258,41 @@ impl fmt::Debug for KafkaSetting {
     }
 }
 
+/// The offsets of a partition's remote log. The segments that end at or below `start` go, and with a
+/// new generation all do.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct RemoteBounds {
+    pub topic: Id,
+    pub index: i32,
+    pub generation: u32,
+    pub start: i64,
+    pub end: i64,
+}
+
+/// Adds a segment to a partition's remote log, or replaces the one with the same end.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct RemoteSegment {
+    pub topic: Id,
+    pub index: i32,
+    pub from: i64,
+    pub generation: u32,
+    pub random: u64,
+    pub end: i64,
+    pub size_bytes: u64,
+    pub newest_ms: i64,
+    pub epochs: Vec<(i32, i64)>,
+    pub has_snapshot: bool,
+    pub source: Option<String>,
+}
+
+/// A deleted topic whose objects are yet to be removed from the remote store, or have been.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct RemoteDeletion {
+    pub topic: Id,
+    pub name: String,
+    pub is_done: bool,
+}
+
 /// A record as stored: its kind, and the rkyv form of that kind's struct.
 #[derive(Archive, Serialize, Deserialize)]
 pub struct Envelope {
@@ -335,6 +370,9 @@ kinds! {
     19 => DedicatedController,
     20 => GroupSettings,
     21 => KafkaOrigin,
+    22 => RemoteBounds,
+    23 => RemoteSegment,
+    24 => RemoteDeletion,
 }
 
 pub fn encode<T>(value: &T) -> Vec<u8>

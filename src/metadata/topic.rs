@@ -3,10 +3,12 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use rpds::RedBlackTreeMapSync;
 use serde::{Deserialize, Serialize};
 
 use super::record;
 use super::refusal::Refusal;
+use super::remote_log::RemoteLog;
 use crate::config::{Overrides, TopicConfig};
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, TopicId};
 
@@ -32,6 +34,8 @@ pub struct Topic {
     pub overrides: Overrides,
     /// The settings in effect on this node. Topics without overrides share one.
     pub config: Arc<TopicConfig>,
+    /// By partition index, for those that have ever recorded anything in the remote store.
+    pub remote_logs: RedBlackTreeMapSync<i32, RemoteLog>,
     /// `min.insync.replicas`, if it is set on the topic or on any broker. Unlike `config`, it is
     /// the same on every node: the ELR is sound only if the controller and the leader use the same
     /// value.

@@ -52,6 +52,12 @@ pub fn epochs(
 
 /// What changes on the way is added to `notes`, and what would widen access is an error.
 pub fn to_kafka(image: &ClusterImage, notes: &mut Vec<String>) -> Result<KraftImage, MigrateError> {
+    if let Some(topic) = image.topics().find(|it| it.config.is_tiered) {
+        return Err(MigrateError::new(format!(
+            "the topic {} is tiered, and Kafka's plug-ins cannot read our remote store",
+            topic.name
+        )));
+    }
     let mut kafka = KraftImage::default();
     set_features(&mut kafka, image);
     for broker in image.brokers() {

@@ -159,7 +159,7 @@ impl<E: Environment> LeaderWriter<'_, E> {
         assert_eq!(epoch, partition.leader_epoch(), "a write in an old role");
         let (old_end, mut new_bytes) = (log.log_end(), 0);
         let results = (log.append(batches, epoch, partition.context.timestamp_ms())).await;
-        let (log_start, now_ms) = (log.log_start(), partition.env().steady_ms());
+        let (log_start, now_ms) = (partition.log_start(log), partition.env().steady_ms());
         partition.wake_followers();
         let (mut failure, mut retries) = (None, Vec::new());
         partition.step(open, |replication| {
@@ -299,7 +299,10 @@ impl<E: Environment> LeaderWriter<'_, E> {
                 (None, _) => ack.send(Err(ErrorCode::NotLeaderOrFollower)),
                 (Some(_), Err(code)) => ack.send(Err(code)),
                 (Some(open), Ok((last, answer))) => {
-                    let waiter = (answer.map(|appended| (appended, log.log_start())), ack);
+                    let waiter = (
+                        answer.map(|appended| (appended, partition.log_start(&log))),
+                        ack,
+                    );
                     partition.step(&open, |it| it.wait_for(last, acks, deadline_ms, waiter));
                 }
             }

@@ -11,6 +11,7 @@ use uuid::Uuid;
 use super::env::Environment;
 use super::log_dir::LogDir;
 use super::rejected_batches::RejectedFirstBatches;
+use super::remote_cache::{RemoteCache, TieringLimits};
 use super::throttle::Throttles;
 use crate::config::BrokerConfig;
 use crate::metadata::{ClusterImage, ImageVersion, ReplicaFailure};
@@ -41,6 +42,7 @@ pub struct ManagerConfig {
     pub compaction_bytes: usize,
     /// For each directory.
     pub journal: JournalLimits,
+    pub tiering: TieringLimits,
     pub shared: Arc<SharedState>,
 }
 
@@ -120,6 +122,9 @@ pub(super) struct Context<E: Environment> {
     pub retry_searches: Semaphore,
     /// Held while a log is copied to another directory.
     pub moves: Semaphore,
+    /// Bytes of memory for uploads. All that a leader asks of the remote store takes some.
+    pub uploads: Semaphore,
+    pub remote_cache: RemoteCache<E::Disk>,
     image: RefCell<Arc<ClusterImage>>,
 }
 
@@ -140,6 +145,8 @@ impl<E: Environment> Context<E> {
         });
         Self {
             dirs: dirs.collect(),
+            uploads: Semaphore::new(config.tiering.memory_bytes),
+            remote_cache: RemoteCache::new(config.tiering),
             env,
             config,
             queues: Queues::default(),

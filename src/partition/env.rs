@@ -17,6 +17,7 @@ use crate::coordinator::transaction::TopicPartitionSet;
 use crate::metadata::{ClusterImage, Command, ImageVersion, Outcome};
 use crate::protocol::batch::Marker;
 use crate::protocol::{ErrorCode, NodeId, PartitionId, TopicId};
+use crate::remote::Store;
 use crate::runtime::{Disk, Permit};
 
 /// The surroundings of one replica manager. The broker and the simulator each implement it.
@@ -30,11 +31,14 @@ pub trait Environment: Sized + 'static {
     type FetchWaker: Copy + Eq + Hash + 'static;
     /// A channel to another broker that carries one request at a time.
     type Peer;
+    type Store: Store;
 
     /// The disk with the metadata.
     fn disk(&self) -> Self::Disk;
     /// The disk of the directory with this index in `log.dirs`. A manager asks once for each.
     fn log_disk(&self, index: usize) -> Self::Disk;
+    /// The remote store of tiered topics, if the broker has one.
+    fn store(&self) -> Option<&Self::Store>;
 
     /// The trusted time. Nothing is stamped or expired by the bare wall clock.
     fn now(&self) -> Time;
@@ -158,6 +162,11 @@ pub enum ReplicaEvent {
     DeadLettered {
         records: u64,
     },
+    /// Bytes of segments that are now recorded in the remote store.
+    Uploaded(u64),
+    /// Bytes of segments that were fetched from there for readers.
+    Downloaded(u64),
+    RemoteFailed,
 }
 
 /// A file of the environment's disk.

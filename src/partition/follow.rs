@@ -11,12 +11,13 @@ use super::env::Environment;
 use super::failure::WriteFailures;
 use super::flush::Flusher;
 use super::open_log::{OpenLog, QueuedReply};
-use super::retention;
 use super::state::Partition;
+use super::{retention, tiering};
 use crate::protocol::{ErrorCode, LeaderEpoch, Offset};
 use crate::replication::{FetchPosition, FetchReply, FollowerAction};
 use crate::runtime::oneshot;
 use crate::safety_rule::SafetyRule;
+use crate::storage::snapshot::ProducerState;
 use crate::storage::{CopyError, LogError};
 
 /// `None` unless this is a follower whose log is open and not being written.
@@ -78,8 +79,18 @@ impl<E: Environment> FollowerWriter<'_, E> {
         let outcome = match action {
             FollowerAction::Ignore => Ok(()),
             FollowerAction::Append => self.append(records, &asked).await,
-            FollowerAction::Truncate(offset) => Box::pin(self.truncate(offset, false)).await,
-            FollowerAction::Restart(offset) => Box::pin(self.truncate(offset, true)).await,
+            FollowerAction::Truncate(offset) => Box::pin(self.truncate(offset, None)).await,
+            FollowerAction::Restart(offset) => {
+                Box::pin(self.truncate(offset, Some(&ProducerState::default()))).await
+            }
+            FollowerAction::RestartFromRemote(lowest) => {
+                match tiering::restart_point(partition, lowest) {
+                    Some((offset, producers)) => {
+                        Box::pin(self.truncate(offset, Some(&producers))).await
+                    }
+                    None => Err(ErrorCode::OffsetMovedToTieredStorage),
+                }
+            }
         };
         if let Some(applied) = open.replies.borrow_mut().pop_front() {
             applied.done.send(outcome);
@@ -98,7 +109,7 @@ impl<E: Environment> FollowerWriter<'_, E> {
         let is_behind = match reply {
             FetchReply::Records { high_watermark, .. } => asked.offset < high_watermark,
             FetchReply::Diverging { .. } => true,
-            FetchReply::OutOfRange { .. } => false,
+            FetchReply::OutOfRange { .. } | FetchReply::MovedToRemote { .. } => false,
         };
         let is_in_doubt = self.matched_in.get() != asked.leader_epoch
             && is_behind
@@ -133,7 +144,8 @@ impl<E: Environment> FollowerWriter<'_, E> {
                 }
                 Err(error @ CopyError::MissedDeletes) => {
                     warn!("{partition} is fetched anew: {error}");
-                    return Box::pin(self.truncate(Offset(0), true)).await;
+                    return Box::pin(self.truncate(Offset(0), Some(&ProducerState::default())))
+                        .await;
                 }
                 Err(error) => {
                     let leader = asked.leader;
@@ -159,14 +171,20 @@ impl<E: Environment> FollowerWriter<'_, E> {
         }
     }
 
-    /// Truncates the log to `offset`. With `restart`, drops all of it and starts again at `offset`.
-    async fn truncate(&self, offset: Offset, restart: bool) -> Result<(), ErrorCode> {
+    /// Truncates the log to `offset`. With `producers`, drops all of it and starts again at `offset`
+    /// with that state.
+    async fn truncate(
+        &self,
+        offset: Offset,
+        producers: Option<&ProducerState>,
+    ) -> Result<(), ErrorCode> {
         let (partition, log) = (self.partition, &*self.open.log);
         let (old_end, committed) = (log.log_end(), partition.high_watermark());
         let timestamp_ms = partition.context.timestamp_ms();
-        let outcome = match restart {
-            true => log.restart_at(offset, timestamp_ms).await,
-            false => log.truncate(offset, timestamp_ms).await,
+        let restart = producers.is_some();
+        let outcome = match producers {
+            Some(producers) => log.restart_with(offset, producers, timestamp_ms).await,
+            None => log.truncate(offset, timestamp_ms).await,
         };
         if let Err(error) = &outcome {
             partition.report_log_error(error);

@@ -6,9 +6,10 @@
 //!
 //! | Modules, lowest first | Job |
 //! |---|---|
-//! | `env`, `log_dir`, `context` | The surroundings, and what the replicas of one manager share |
+//! | `env`, `log_dir`, `remote_cache`, `context` | The surroundings, and what the replicas of one manager share |
 //! | `load`, `move_gate` | How work is counted; holding requests while a replica changes managers |
 //! | `lifecycle`, `open_log`, `state` | One replica's state: [`Partition`] |
+//! | `tiering` | Reading from the remote store, and changing what it has |
 //! | `append`, `flush`, `follow`, `read` | The leader's writes, fsync, the follower's writes, fetches |
 //! | `failure`, `mend`, `retention` | Failed and damaged logs; deleting old records |
 //! | `relocate` | Moving a replica to another directory, or rebuilding it there |
@@ -51,6 +52,7 @@ mod read;
 mod reconcile;
 mod rejected_batches;
 mod relocate;
+mod remote_cache;
 mod replay;
 mod retention;
 mod share_requests;
@@ -58,6 +60,7 @@ mod shares;
 mod state;
 mod task;
 mod throttle;
+mod tiering;
 mod traffic;
 mod verification;
 mod watchers;
@@ -85,10 +88,12 @@ pub use self::read::{
 };
 pub use self::reconcile::{start, stop};
 pub use self::rejected_batches::TopicKey;
+pub use self::remote_cache::TieringLimits;
 pub use self::replay::replay_all;
 pub use self::retention::delete_records;
 pub use self::share_requests::{acknowledge, acquire, serve_call};
 pub use self::shares::{ShareFetch, ShareRead};
 pub use self::state::Partition;
+pub use self::tiering::{largest_timestamp, offset_for_time};
 pub use self::verification::VerificationGuard;
 pub use self::watchers::LastFetchTime;

@@ -13,11 +13,10 @@ use kafka_protocol::messages::fetch_response::{AbortedTransaction, EpochEndOffse
 use super::env::{Environment, FileOf};
 use super::state::Partition;
 use super::throttle::ThrottleSide;
+use super::tiering;
 use super::watchers::LastFetchTime;
-use crate::log_throttle::warn_throttled;
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
 use crate::replication::{BrokerStatus, FetchPosition, FetchReply, FollowerFetch};
-use crate::runtime::Disk;
 use crate::safety_rule::SafetyRule;
 use crate::storage::transactions::AbortedTxn;
 use crate::storage::{FileRange, Log, ReadError};
@@ -100,6 +99,8 @@ enum Mismatch {
     Diverging(LeaderEpoch, Offset),
     /// For a follower, which needs the bounds in order to start again.
     OutOfRange,
+    /// The same, where the records below the local log start are in the remote store.
+    MovedToRemote,
     /// The consumer is to read from this follower instead.
     Redirect(NodeId),
 }
@@ -110,6 +111,8 @@ pub struct PartitionRead<F> {
     pub range: Option<FileRange<F>>,
     /// Whether the same fetch would find nothing new until its waker is woken.
     pub is_idle: bool,
+    /// Whether `range` is of remote records. Waiting would not make it longer.
+    pub is_remote: bool,
     /// How long a replication throttle keeps records from this follower.
     pub throttled_for: Option<Duration>,
     /// Whether consumers wait at followers for each new high watermark.
@@ -125,6 +128,7 @@ impl<F> PartitionRead<F> {
             bounds,
             range: None,
             is_idle: true,
+            is_remote: false,
             throttled_for: None,
             has_follower_readers: false,
             aborted: Vec::new(),
@@ -150,6 +154,9 @@ impl<F> PartitionRead<F> {
                     .with_end_offset(end.0);
             }
             Some(Mismatch::OutOfRange) => data.error_code = ErrorCode::OffsetOutOfRange.code(),
+            Some(Mismatch::MovedToRemote) => {
+                data.error_code = ErrorCode::OffsetMovedToTieredStorage.code()
+            }
             Some(Mismatch::Redirect(node)) => data.preferred_read_replica = node.0.into(),
             None => {}
         }
@@ -201,7 +208,9 @@ impl<E: Environment> PartitionReader<'_, E> {
             let mismatch = match self.follower {
                 Some((follower, status)) => self.handle_follower_fetch(follower, status)?,
                 None if reads_follower => None,
-                None => check_consumer_position(&log, fetch)?.or_else(|| self.redirect()),
+                None => {
+                    check_consumer_position(partition, &log, fetch)?.or_else(|| self.redirect())
+                }
             };
             let before = self.snapshot(&log);
             let mut read = PartitionRead {
@@ -242,7 +251,11 @@ impl<E: Environment> PartitionReader<'_, E> {
             !open.role_is_stale.get()
                 && self.partition.is_in_isr()
                 && (is_at_empty_log
-                    || matches!(check_consumer_position(&open.log, self.fetch), Ok(None)))
+                    || self.fetch.offset >= open.log.log_start()
+                        && matches!(
+                            check_consumer_position(self.partition, &open.log, self.fetch),
+                            Ok(None)
+                        ))
         });
         Ok(open.ok_or(ErrorCode::NotLeaderOrFollower)?.log.clone())
     }
@@ -267,7 +280,10 @@ impl<E: Environment> PartitionReader<'_, E> {
     fn snapshot(&self, log: &Log<E::Disk>) -> ReadSnapshot {
         let partition = self.partition;
         let bounds = LogBounds {
-            log_start: log.log_start(),
+            // Followers keep locally what their leader does.
+            log_start: self
+                .follower
+                .map_or_else(|| partition.log_start(log), |_| log.log_start()),
             high_watermark: partition.high_watermark(),
             last_stable: partition.last_stable_offset(log),
         };
@@ -306,7 +322,26 @@ impl<E: Environment> PartitionReader<'_, E> {
             }
             max_bytes = throttle.limit(max_bytes);
         }
-        let failed = |error| read_failed(partition, &error);
+        let chunk;
+        let (local, mut log, mut offset) = (log, log, offset);
+        if offset < log.log_start() && self.follower.is_none() {
+            // The download goes on if this fetch ends, and wakes the fetches that wait.
+            let Ok(Some(found)) = tiering::try_log_at(partition, log, offset) else {
+                return Ok(());
+            };
+            (read.is_remote, chunk) = (!Rc::ptr_eq(&found, log), found);
+            (log, offset) = (&chunk, offset.max(chunk.log_start()));
+        }
+        let failed = |error| match error {
+            // Local retention has overtaken this read. The consumer asks again.
+            ReadError::OutOfRange
+                if (partition.log_start(local)..local.log_start()).contains(&offset) =>
+            {
+                ErrorCode::ReplicaNotAvailable
+            }
+            error => tiering::read_failed(partition, log, &error),
+        };
+        let end = end.min(log.log_end());
         if self.fetch.read_committed && self.follower.is_none() {
             let found = log.read_committed(offset..end, max_bytes, is_first).await;
             if let Some((range, aborted)) = found.map_err(failed)? {
@@ -324,9 +359,11 @@ impl<E: Environment> PartitionReader<'_, E> {
             let good_bytes = verified.map_err(failed)?.map_or(0, |it| it.range.length);
             range.length = range.length.min(good_bytes.max(range.min_length));
         }
-        self.verify_if_fetched_repeatedly(log);
         if self.follower.is_none() {
             partition.traffic.note_read(range.length as u64);
+        }
+        if !read.is_remote {
+            self.verify_if_fetched_repeatedly(log);
         }
         if let Some(throttle) = throttle {
             throttle.charge(range.length, is_in_sync, partition.env().instant());
@@ -388,7 +425,12 @@ impl<E: Environment> PartitionReader<'_, E> {
         Ok(match reply {
             FetchReply::Records { .. } => None,
             FetchReply::Diverging { epoch, end } => Some(Mismatch::Diverging(epoch, end)),
-            FetchReply::OutOfRange { .. } => Some(Mismatch::OutOfRange),
+            FetchReply::OutOfRange { log_start } if partition.log_start(&open.log) >= log_start => {
+                Some(Mismatch::OutOfRange)
+            }
+            FetchReply::OutOfRange { .. } | FetchReply::MovedToRemote { .. } => {
+                Some(Mismatch::MovedToRemote)
+            }
         })
     }
 }
@@ -401,15 +443,16 @@ pub(super) fn unwatch<E: Environment>(partition: &Partition<E>, waker: E::FetchW
     }
 }
 
-fn check_consumer_position(
-    log: &Log<impl Disk>,
+fn check_consumer_position<E: Environment>(
+    partition: &Partition<E>,
+    log: &Log<E::Disk>,
     fetch: PartitionFetch,
 ) -> Result<Option<Mismatch>, ErrorCode> {
-    if fetch.offset < log.log_start() {
+    if fetch.offset < partition.log_start(log) {
         return Err(ErrorCode::OffsetOutOfRange);
     }
     if fetch.last_fetched_epoch.0 >= 0 {
-        let end = log.end_of_epoch(fetch.last_fetched_epoch);
+        let end = partition.end_of_epoch(log, fetch.last_fetched_epoch);
         let (epoch, end) = end.ok_or(ErrorCode::OffsetOutOfRange)?;
         if epoch < fetch.last_fetched_epoch || end < fetch.offset {
             return Ok(Some(Mismatch::Diverging(epoch, end)));
@@ -419,17 +462,4 @@ fn check_consumer_position(
         true => Err(ErrorCode::OffsetOutOfRange),
         false => Ok(None),
     }
-}
-
-pub(super) fn read_failed<E: Environment>(
-    partition: &Partition<E>,
-    error: &ReadError,
-) -> ErrorCode {
-    if error.code() == ErrorCode::KafkaStorageError {
-        warn_throttled!("cannot read {partition}: {error}");
-    }
-    if let ReadError::Storage(error) = error {
-        partition.report_log_error(error);
-    }
-    error.code()
 }

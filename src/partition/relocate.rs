@@ -25,6 +25,7 @@ use super::lifecycle::StopMode;
 use super::log_dir::{Destination, LeftFolder, LogDir};
 use super::open_log::OpenLog;
 use super::state::Partition;
+use super::throttle::Copying;
 use crate::protocol::Offset;
 use crate::runtime::{Disk, Permit};
 use crate::safety_rule::SafetyRule;
@@ -260,10 +261,14 @@ impl<E: Environment> CopyPace for Throttled<'_, E> {
     async fn note_copied(&self, size_bytes: u64) {
         let (env, throttles) = (self.0.env(), &self.0.context.config.shared.throttles);
         (self.0.location.copied_bytes).update(|bytes| bytes + size_bytes);
-        if let Some(throttle) = throttles.between_dirs(self.rate()) {
+        if let Some(throttle) = throttles.for_copying(Copying::BetweenDirs, self.rate()) {
             throttle.charge(size_bytes as usize, false, env.instant());
         }
-        let delay = || throttles.between_dirs(self.rate())?.delay(env.instant());
+        let delay = || {
+            throttles
+                .for_copying(Copying::BetweenDirs, self.rate())?
+                .delay(env.instant())
+        };
         while let Some(delay) = delay() {
             env.sleep(delay).await;
         }

@@ -10,6 +10,7 @@ use tracing::{error, info, warn};
 
 use super::env::Environment;
 use super::state::Partition;
+use super::tiering;
 use crate::protocol::{ErrorCode, Offset};
 use crate::runtime::oneshot;
 use crate::safety_rule::SafetyRule;
@@ -18,7 +19,8 @@ use crate::storage::{Log, LogError, ReadError};
 /// In a DeleteRecords request, stands for the high watermark.
 const UP_TO_HIGH_WATERMARK: Offset = Offset(-1);
 
-/// Removes the segments that have expired, or lie below the log start.
+/// Removes the segments that have expired, or lie below the log start. Of a tiered partition, it removes
+/// only those that are in the remote store.
 pub(super) async fn apply<E: Environment>(partition: &Partition<E>) {
     let Ok(log) = partition.log() else {
         return;
@@ -28,15 +30,49 @@ pub(super) async fn apply<E: Environment>(partition: &Partition<E>) {
     let is_leader = partition.leader_log().is_ok() || !SafetyRule::RetentionByLeader.holds();
     let may_be_stale =
         || partition.may_be_stale_leader() && SafetyRule::NoRetentionByStaleLeader.holds();
+    let config = partition.config();
     let removed = match is_leader && !may_be_stale() {
+        true if config.is_tiered => {
+            if let Err(error) = tiering::store_of(partition) {
+                tiering::report_failure(partition, "upload", &error);
+            }
+            let uploaded = match SafetyRule::UploadBeforeDelete.holds() {
+                true => partition.remote_log().end,
+                false => partition.high_watermark(),
+            };
+            let below = uploaded.min(partition.high_watermark()).max(old_start);
+            log.apply_limits(config.local_retention(), below, now_ms)
+                .await
+        }
         true => (log.apply_retention(deletable_below(partition, &log, now_ms), now_ms)).await,
         false => log.remove_segments_up_to(old_start, now_ms).await,
     };
+    report(partition, &log, old_start, removed);
+}
+
+/// For a tiered partition that has nothing in the remote store, and no upload in flight.
+pub(super) async fn apply_without_upload<E: Environment>(
+    partition: &Partition<E>,
+    log: &Log<E::Disk>,
+) {
+    if !partition.may_be_stale_leader() {
+        let (old_start, now_ms) = (log.log_start(), partition.env().now().earliest_ms);
+        let removed = log.apply_retention(deletable_below(partition, log, now_ms), now_ms);
+        report(partition, log, old_start, removed.await);
+    }
+}
+
+fn report<E: Environment>(
+    partition: &Partition<E>,
+    log: &Log<E::Disk>,
+    old_start: Offset,
+    removed: Result<usize, LogError>,
+) {
     match removed {
         // A log that closes during maintenance is no fault.
         Ok(0) | Err(LogError::Closed) => {}
         Ok(count) => info!(
-            "removed {count} segments of {partition}, which now starts at offset {}",
+            "removed {count} segments of {partition}, whose local log now starts at offset {}",
             log.log_start()
         ),
         Err(error) => {
@@ -104,11 +140,12 @@ pub async fn delete_records<E: Environment>(
         .await
         .unwrap_or(Err(ErrorCode::NotLeaderOrFollower))?;
     let replicated = async {
+        tiering::trim(&partition, offset).await?;
         while low_watermark(&partition)? < start {
             let fencing = partition.context.image_changed.notified();
             partition.changed.notified().or(fencing).await;
         }
-        Ok(start)
+        Ok(partition.log_start(&*partition.leader_log()?))
     };
     let timed_out = async {
         partition.env().sleep(timeout).await;

@@ -1,6 +1,6 @@
 //! The state of one local replica, which its task and requests share. Nothing here does I/O.
 
-use std::cell::{Cell, Ref, RefCell};
+use std::cell::{Cell, OnceCell, Ref, RefCell};
 use std::fmt;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -15,12 +15,13 @@ use super::lifecycle::{CloseOutcome, Lifecycle, StopMode};
 use super::load::load_of;
 use super::log_dir::{Location, LogDir};
 use super::open_log::{OpenLog, Replication};
+use super::remote_cache::RemoteUpkeep;
 use super::throttle::{Throttle, ThrottleSide};
 use super::traffic::TrafficMeter;
 use super::verification::VerificationState;
 use super::watchers::FetchWatchers;
 use crate::config::TopicConfig;
-use crate::metadata::{LogSummary, PartitionState, Topic};
+use crate::metadata::{LogSummary, PartitionState, RemoteLog, Topic};
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
 use crate::replication::{FlushPolicy, ReplicaSettings, SavedRole};
 use crate::runtime::Signal;
@@ -50,6 +51,10 @@ pub struct Partition<E: Environment> {
     metadata: RefCell<Arc<Topic>>,
     /// The leader and the leader epoch in `metadata`, where a look-up costs two cache misses.
     leadership: Cell<(Option<NodeId>, LeaderEpoch)>,
+    /// The start and the end of the remote log in `metadata`, for the same reason.
+    remote_offsets: Cell<Option<(Offset, Offset)>>,
+    /// Made when the replica first leads a tiered partition.
+    pub(super) upkeep: OnceCell<Box<RemoteUpkeep>>,
     /// These two outlast the open log, for the checkpoint files and for opening it again.
     pub(super) high_watermark: Cell<Offset>,
     pub(super) last_checkpoint: Cell<Checkpoint>,
@@ -90,6 +95,8 @@ impl<E: Environment> Partition<E> {
             stop_request: Cell::new(None),
             metadata: RefCell::new(topic.clone()),
             leadership: Cell::new((state.leader, state.leader_epoch)),
+            remote_offsets: Cell::new(remote_offsets(topic, id)),
+            upkeep: OnceCell::new(),
             high_watermark: Cell::default(),
             last_checkpoint: Cell::default(),
             gathered: Cell::new(None),
@@ -145,6 +152,16 @@ impl<E: Environment> Partition<E> {
     pub(super) fn assignment(&self) -> Ref<'_, PartitionState> {
         let index = self.id.index as usize;
         Ref::map(self.metadata.borrow(), |topic| &topic.partitions[index])
+    }
+
+    /// Empty unless the topic is tiered.
+    pub fn remote_log(&self) -> RemoteLog {
+        let topic = self.metadata.borrow();
+        topic
+            .remote_logs
+            .get(&self.id.index)
+            .cloned()
+            .unwrap_or_default()
     }
 
     pub(super) fn leader(&self) -> Option<NodeId> {
@@ -221,6 +238,10 @@ impl<E: Environment> Partition<E> {
         let old = self.metadata.replace(topic.clone());
         let [before, now] = [&old, topic].map(|topic| &topic.partitions[self.id.index as usize]);
         self.leadership.set((now.leader, now.leader_epoch));
+        let offsets = remote_offsets(topic, self.id);
+        if self.remote_offsets.replace(offsets) != offsets {
+            self.wake_fetches();
+        }
         if before.partition_epoch == now.partition_epoch
             && old.config == topic.config
             && old.min_isr(before) == topic.min_isr(now)
@@ -404,6 +425,36 @@ impl<E: Environment> Partition<E> {
         self.high_watermark.get()
     }
 
+    /// The start of the whole log, local and remote. That of `log` is the local one.
+    pub fn log_start(&self, log: &Log<E::Disk>) -> Offset {
+        match self.remote_offsets.get() {
+            Some((start, end)) if start < end => start,
+            Some((start, _)) => start.max(log.log_start()),
+            None => log.log_start(),
+        }
+    }
+
+    /// The leader epoch of the record at `offset`, in either tier.
+    pub fn epoch_at(&self, log: &Log<E::Disk>, offset: Offset) -> Option<LeaderEpoch> {
+        match offset < log.log_start() {
+            true => self.remote_log().epoch_at(offset),
+            false => log.epoch_at(offset),
+        }
+    }
+
+    /// The largest known epoch up to `epoch`, and the offset at which it ends, in either tier.
+    pub fn end_of_epoch(
+        &self,
+        log: &Log<E::Disk>,
+        epoch: LeaderEpoch,
+    ) -> Option<(LeaderEpoch, Offset)> {
+        let (local, start) = (log.end_of_epoch(epoch)?, log.log_start());
+        match self.log_start(log) < start && local.1 <= start {
+            true => Some(self.remote_log().end_of_epoch(epoch)),
+            false => Some(local),
+        }
+    }
+
     /// It moves only when the high watermark or the log start does.
     pub fn last_stable_offset(&self, log: &Log<E::Disk>) -> Offset {
         log.last_stable_offset(self.high_watermark())
@@ -487,6 +538,13 @@ impl<E: Environment> Partition<E> {
             self.context.queues.leaderless.push(self.id);
         }
     }
+}
+
+fn remote_offsets(topic: &Topic, id: PartitionId) -> Option<(Offset, Offset)> {
+    topic
+        .remote_logs
+        .get(&id.index)
+        .map(|it| (it.start, it.end))
 }
 
 impl<E: Environment> fmt::Display for Partition<E> {

@@ -20,7 +20,7 @@ use super::lifecycle::{CloseOutcome, Lifecycle, Origin, StopMode};
 use super::open_log::{OpenLog, Replication};
 use super::relocate::{self, Move};
 use super::state::Partition;
-use super::{folders, mend, replay};
+use super::{folders, mend, replay, tiering};
 use crate::protocol::ErrorCode;
 use crate::replication::{NO_EPOCH, SavedRole};
 use crate::runtime::{Receiver, Semaphore, race};
@@ -451,6 +451,9 @@ async fn take_role<E: Environment>(partition: &Partition<E>, open: &OpenLog<E::D
     while open.role_is_stale.get() && !log.has_failed() {
         let (epoch, has_leader) = (partition.leader_epoch(), partition.leader().is_some());
         let own_epoch = (open.replication.borrow()).epoch_to_begin(&partition.assignment());
+        if own_epoch.is_some() && partition.config().is_tiered {
+            Box::pin(tiering::agree_with_remote_log(partition, open)).await;
+        }
         if let Some(epoch) = own_epoch {
             log.begin_epoch(epoch).await;
         }

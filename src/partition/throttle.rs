@@ -1,5 +1,5 @@
 //! Replication throttles: one rate for what this broker sends to followers, one for what it fetches,
-//! and one for what it copies between its directories.
+//! one for what it copies between its directories, and two for its remote store.
 //!
 //! As in Kafka, they cover the replicas that a topic lists. A replica in the ISR counts towards the
 //! rate but is never delayed. Only listed replicas take the lock, which all managers share.
@@ -24,14 +24,22 @@ pub(super) enum ThrottleSide {
     Follower,
 }
 
+/// The numbers go on from those of [`ThrottleSide`].
+#[derive(Clone, Copy)]
+pub(super) enum Copying {
+    BetweenDirs = 2,
+    Upload,
+    Download,
+}
+
 #[derive(Default)]
 pub(super) struct Throttles([Mutex<Debt>; 5]);
 
 impl Throttles {
     /// `None` if `rate` sets no limit.
-    pub fn between_dirs(&self, rate: i64) -> Option<Throttle<'_>> {
+    pub fn for_copying(&self, copy: Copying, rate: i64) -> Option<Throttle<'_>> {
         (rate < i64::MAX).then(|| Throttle {
-            debt: &self.0[2],
+            debt: &self.0[copy as usize],
             bytes_per_second: rate as f64,
             counts_isr: true,
         })

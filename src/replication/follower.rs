@@ -57,6 +57,7 @@ impl<W> Replica<W> {
                 }
             }
             FetchReply::OutOfRange { log_start } => FollowerAction::Restart(log_start),
+            FetchReply::MovedToRemote { log_start } => FollowerAction::RestartFromRemote(log_start),
         }
     }
 

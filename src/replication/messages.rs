@@ -53,6 +53,8 @@ pub enum FetchReply {
     Diverging { epoch: LeaderEpoch, end: Offset },
     /// The logs have no offset in common.
     OutOfRange { log_start: Offset },
+    /// The same, but the records below the leader's local log start are in the remote store.
+    MovedToRemote { log_start: Offset },
 }
 
 /// What a follower must do with its log after a [`FetchReply`].
@@ -64,6 +66,8 @@ pub enum FollowerAction {
     Truncate(Offset),
     /// Delete every record, and continue from this offset.
     Restart(Offset),
+    /// Delete every record, and continue from the end of a remote segment, at or above this offset.
+    RestartFromRemote(Offset),
 }
 
 /// An ISR that a leader asks the controller to commit.

@@ -78,7 +78,7 @@ async fn led_logs(shard: Rc<Shard>, partitions: BTreeSet<PartitionId>) -> LogRan
         if let Some(partition) = shard.replicas.partition(id)
             && let (Ok(log), Ok(end)) = (partition.log(), partition.latest_offset())
         {
-            logs.push((id, log.log_start().0..end.0));
+            logs.push((id, partition.log_start(&log).0..end.0));
         }
         runtime::yield_if_needed().await;
     }

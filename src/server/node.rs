@@ -9,6 +9,7 @@ use super::limits::{ConnectionLimiter, MemoryBudget, SharedQuotaTracker};
 use crate::config::BrokerConfig;
 use crate::partition::SharedState;
 use crate::quorum::Control;
+use crate::remote::Bucket;
 use crate::runtime::{IsolatedDisk, Mailbox};
 use crate::security::Listeners;
 use crate::storage::data_dir::LogDirInfo;
@@ -32,6 +33,7 @@ pub struct Node {
     pub fetch_sessions: AtomicUsize,
     pub share_sessions: AtomicUsize,
     pub replicas: Arc<SharedState>,
+    pub remote_store: Option<Bucket>,
     pub listeners: Listeners,
     pub passwords: PasswordVerifier,
 }

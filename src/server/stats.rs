@@ -58,6 +58,12 @@ events! {
     ShareRedelivered => "hayase_share_redeliveries",
     /// Records that were reported to dead-letter topics.
     DeadLettered => "hayase_share_dead_letters",
+    /// Bytes of segments that were uploaded, verified and recorded.
+    RemoteUploaded => "hayase_remote_uploaded_bytes",
+    /// Bytes of segments that were downloaded for readers.
+    RemoteDownloaded => "hayase_remote_downloaded_bytes",
+    /// Uploads, downloads and deletions that the remote store has failed.
+    RemoteFailed => "hayase_remote_errors",
     /// Passes of the scrub that have come to their end.
     Scrubbed => "hayase_scrub_passes",
     /// Connections that got through a TLS handshake or a SASL login.

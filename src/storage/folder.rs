@@ -9,7 +9,7 @@ use super::open_files::small_file_permit;
 use crate::protocol::{Offset, TopicId};
 use crate::runtime::{DirEntry, Disk, DiskFile, OpenMode};
 
-pub(super) const LOG: &str = "log";
+pub const LOG: &str = "log";
 pub(super) const PARTITION_METADATA_FILE: &str = "partition.metadata";
 
 const MAX_NAME_BYTES: usize = 255;
@@ -115,7 +115,7 @@ pub(super) fn partition_metadata_text(topic: TopicId) -> String {
     format!("version: 0\ntopic_id: {topic}")
 }
 
-pub(super) fn file_name(offset: Offset, suffix: &str) -> String {
+pub fn file_name(offset: Offset, suffix: &str) -> String {
     format!("{:020}.{suffix}", offset.0)
 }
 

@@ -425,6 +425,7 @@ impl<D: Disk> DamageMap<D> {
             end,
             stale_through: self.stale_through.max(self.flushed),
             keep: Keep::Segments,
+            resume: Default::default(),
         };
         truncation.write_plan(&self.folder).await?;
         Truncation::commit(&self.folder).await?;

@@ -56,7 +56,7 @@ pub use data_dir::DataDir;
 pub use error::{CopyError, Damage, LogError, ReadError};
 pub use file_range::FileRange;
 pub use log::{
-    AppendError, CopyPace, FolderCopy, Log, Lookup, TailPart, TimedOffset, VerifiedRange,
+    AppendError, CopyPace, Export, FolderCopy, Log, Lookup, TailPart, TimedOffset, VerifiedRange,
 };
 pub use open_files::{DescriptorPermit, DescriptorPool, SegmentOpenBudget, limit_open_files};
 pub use sequences::PossibleRetry;

@@ -33,7 +33,8 @@ impl DescriptorPool {
     pub fn new(limit: u64, shards: usize) -> Self {
         let files = limit.min(MAX_FILES as u64) as usize / shards;
         let on_demand = on_demand(files).min(OPEN_SEGMENTS_PER_SHARD);
-        let others = RUNTIME_FILES + 2 * short_lived_permits(files) + on_demand;
+        let others =
+            RUNTIME_FILES + 2 * short_lived_permits(files) + on_demand + remote_chunks(files);
         let minimum = long_lived_permits(files) + files / 8;
         let shared = shards * files.saturating_sub(others).max(minimum);
         Self {
@@ -41,6 +42,11 @@ impl DescriptorPool {
             size: shared,
             files_per_shard: files,
         }
+    }
+
+    /// How many downloaded chunks a shard may keep, each with an open file.
+    pub fn remote_chunks(&self) -> usize {
+        remote_chunks(self.files_per_shard)
     }
 
     pub fn any(&self) -> Option<DescriptorPermit> {
@@ -63,6 +69,10 @@ fn long_lived_permits(files: usize) -> usize {
 
 fn short_lived_permits(files: usize) -> usize {
     (files / 32).max(1)
+}
+
+fn remote_chunks(files: usize) -> usize {
+    (files / 64).clamp(1, 64)
 }
 
 fn on_demand(files: usize) -> usize {

@@ -4,7 +4,7 @@
 //! `.resume`, which adds each producer's other four batches, the leader epochs, the transactions,
 //! and the position in the segment.
 
-use bytes::{Buf, BufMut, TryGetError};
+use bytes::{Buf, BufMut, Bytes, TryGetError};
 
 use super::epochs::LeaderEpochCache;
 use super::index::{Fingerprint, TimeEntry};
@@ -16,8 +16,8 @@ use crate::protocol::batch::BatchHeader;
 use crate::protocol::crc::crc32c;
 use crate::protocol::{LeaderEpoch, Offset, ProducerId};
 
-pub(super) const SNAPSHOT: &str = "snapshot";
-pub(super) const RESUME: &str = "resume";
+pub const SNAPSHOT: &str = "snapshot";
+pub const RESUME: &str = "resume";
 
 /// Kafka defines this version, so it must not be raised here.
 pub(super) const SNAPSHOT_VERSION: i16 = 1;
@@ -210,6 +210,20 @@ pub(super) struct Resume {
     pub transactions: Transactions,
     /// The fingerprint of each `.txnindex` file at this point, by its segment's base offset.
     pub aborts: Vec<(Offset, Fingerprint)>,
+}
+
+/// A `.resume` file for a log that is empty at its offset: only the producers' state.
+#[derive(Clone, Default)]
+pub struct ProducerState(pub(super) Bytes);
+
+impl ProducerState {
+    /// From another replica's `.resume` file. `None` unless that is valid.
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let (other, empty) = (Resume::parse(bytes).ok()?, Resume::default());
+        let point = ResumePoint::segment_start(other.point.offset);
+        let own = Resume::encode(&point, &empty.epochs, &other.producers, &empty.transactions);
+        Some(Self(own.into()))
+    }
 }
 
 impl Resume {

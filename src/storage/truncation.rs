@@ -27,6 +27,8 @@ pub(super) struct Truncation {
     /// No checkpoint from before the truncation is above this.
     pub stale_through: Offset,
     pub keep: Keep,
+    /// With [`Keep::Nothing`], the `.resume` file with which the log begins again, if any.
+    pub resume: Bytes,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -150,6 +152,10 @@ impl Truncation {
         if bounds != old {
             bounds.write(folder).await?;
         }
+        if !self.resume.is_empty() {
+            let name = file_name(self.end, RESUME);
+            (folder.write(&name, self.resume.clone(), Durability::Synced)).await?;
+        }
         // Always a new file, so that a `FileRange` in flight ends short and never reads other
         // records.
         let name = file_name(self.end, LOG);
@@ -159,7 +165,7 @@ impl Truncation {
 
     fn encode(&self) -> Vec<u8> {
         let (kind, segment, position, page) = match &self.keep {
-            Keep::Nothing => (0, Offset(0), 0, &[][..]),
+            Keep::Nothing => (0, Offset(0), 0, &self.resume[..]),
             Keep::Segments => (1, Offset(0), 0, &[][..]),
             Keep::Partial {
                 segment,
@@ -194,6 +200,11 @@ impl Truncation {
         if needs_page && body.get_u32() != crc32c(&last_page) {
             return Err(SnapshotError::Checksum);
         }
+        let resume = if kind == 0 {
+            last_page.clone()
+        } else {
+            Bytes::new()
+        };
         let keep = match kind {
             0 => Keep::Nothing,
             1 => Keep::Segments,
@@ -207,6 +218,7 @@ impl Truncation {
             end,
             stale_through,
             keep,
+            resume,
         })
     }
 }
@@ -244,6 +256,7 @@ mod tests {
                 end: Offset(0x105),
                 stale_through: Offset(0x207),
                 keep,
+                resume: Bytes::new(),
             };
             let bytes = Bytes::from(truncation.encode());
             assert_eq!(format!("{bytes:x}"), fields.replace(' ', ""));

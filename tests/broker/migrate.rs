@@ -185,7 +185,10 @@ fn wrong_settings_and_unreadable_files_are_refused_with_nothing_changed() {
     );
     for (setting, message) in [
         ("node.id=7".to_owned(), "node.id is 7"),
-        ("remote.log.storage.system.enable=true".to_owned(), "tiered"),
+        (
+            "remote.log.storage.system.enable=true".to_owned(),
+            "remote.log.storage.url",
+        ),
         (
             format!("log.dirs={dir},{}", absent.display()),
             "absent: the directory is missing",

@@ -1,6 +1,7 @@
 //! A decision under construction: its records so far, and the image with those records applied.
 
 use super::change::PartitionChange;
+use crate::config::{Layers, Overrides, TopicConfig};
 use crate::metadata::{ClusterImage, Record, Refusal};
 use crate::protocol::PartitionId;
 
@@ -26,6 +27,14 @@ impl Draft {
             .apply(&record)
             .expect("a record is checked against the image before it is made");
         self.records.push(record);
+    }
+
+    /// The settings of a topic with these overrides, on this node.
+    pub fn topic_config(&self, overrides: &Overrides) -> TopicConfig {
+        TopicConfig::resolve(&Layers {
+            topic: overrides,
+            ..self.image.layers()
+        })
     }
 
     /// Applies `edit` to one partition, unless `edit` returns an error.

@@ -19,6 +19,7 @@ mod recovery;
 mod sessions;
 mod settings;
 mod survey;
+mod tiering;
 mod topics;
 mod unclean;
 
@@ -159,6 +160,19 @@ impl Controller {
             }
             Command::FinalizeFormat => {
                 draft.finalize_format();
+                Outcome::Done
+            }
+            Command::ChangeRemoteLog {
+                partition,
+                leader_epoch,
+                generation,
+                change,
+            } => {
+                draft.change_remote_log(*partition, *leader_epoch, *generation, change)?;
+                Outcome::Done
+            }
+            &Command::FinishRemoteDeletion(topic) => {
+                draft.finish_remote_deletion(topic);
                 Outcome::Done
             }
             Command::AllocateProducerIds => {

@@ -18,9 +18,11 @@ impl Draft {
         };
         let node = match &change.resource {
             Resource::Topic(name) => {
-                let topic = self.image.topic(name).ok_or_else(Refusal::unknown_topic)?;
+                let topic = self.image.topic(name).cloned();
+                let topic = topic.ok_or_else(Refusal::unknown_topic)?;
                 let overrides = self.edit_topic(start(&topic.overrides), &change.edits)?;
                 if overrides != topic.overrides {
+                    self.change_tiering(&topic, &overrides)?;
                     let (topic, values) = (topic.id.0.into_bytes(), Vec::from_iter(overrides));
                     self.push(record::TopicSettings { topic, values });
                 }
@@ -82,11 +84,7 @@ impl Draft {
             ConfigScope::Topic.edit(&mut overrides, key, edit, &layers)?;
         }
         if !overrides.is_empty() {
-            TopicConfig::resolve(&Layers {
-                topic: &overrides,
-                ..layers
-            })
-            .check()?;
+            self.topic_config(&overrides).check()?;
         }
         Ok(overrides)
     }

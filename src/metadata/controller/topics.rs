@@ -8,8 +8,8 @@ use super::placement::{bad_assignment, check_replicas};
 use crate::config::{Edit, Overrides};
 use crate::log_throttle::warn_throttled;
 use crate::metadata::{
-    MorePartitions, NewTopic, Refusal, Topic, TopicRef, TopicSummary, check_topic_name,
-    is_internal, record,
+    MorePartitions, NewTopic, Refusal, RestoredLog, Topic, TopicRef, TopicSummary,
+    check_topic_name, is_internal, record,
 };
 use crate::protocol::{ErrorCode, NodeId, TopicId};
 
@@ -55,6 +55,7 @@ impl Draft {
         });
         let edits = edits.collect::<Result<Vec<_>, _>>()?;
         let overrides = self.edit_topic(Overrides::new(), &edits)?;
+        self.check_new_tiering(new, &overrides)?;
         // Groups and transactions must work even at `max.partitions`.
         if !is_internal(name) {
             self.check_limit(new.size())?;
@@ -76,7 +77,8 @@ impl Draft {
                 values: Vec::from_iter(overrides),
             });
         }
-        self.add_partitions(id, 0, placement);
+        self.add_partitions(id, 0, placement, &new.restored);
+        self.restore_remote_logs(id, &new.restored);
         Ok(self.topic(name)?.summary())
     }
 
@@ -172,7 +174,13 @@ impl Draft {
         Ok(())
     }
 
-    fn add_partitions(&mut self, topic: TopicId, first: usize, placement: Vec<Vec<NodeId>>) {
+    fn add_partitions(
+        &mut self,
+        topic: TopicId,
+        first: usize,
+        placement: Vec<Vec<NodeId>>,
+        restored: &[RestoredLog],
+    ) {
         self.new_partitions += placement.len();
         for (index, replicas) in (first as u32..).zip(placement) {
             let active = replicas.iter().filter(|&&node| self.image.is_active(node));
@@ -182,7 +190,9 @@ impl Draft {
                 topic: topic.0.into_bytes(),
                 index,
                 leader: leader.map(|node| node.0),
-                leader_epoch: 0,
+                leader_epoch: restored
+                    .get(index as usize)
+                    .map_or(0, |it| it.next_epoch().0),
                 partition_epoch: 0,
                 replicas: replicas.iter().map(|node| node.0).collect(),
                 isr,
@@ -206,6 +216,7 @@ impl Draft {
         self.push(record::TopicRemoved {
             topic: topic.id.0.into_bytes(),
         });
+        self.begin_remote_deletion(&topic);
         Ok(topic.summary())
     }
 
@@ -249,7 +260,7 @@ impl Draft {
                 )));
             }
         };
-        self.add_partitions(topic.id, now, placement);
+        self.add_partitions(topic.id, now, placement, &[]);
         Ok(self.topic(&more.name)?.summary())
     }
 }

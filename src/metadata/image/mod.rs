@@ -54,6 +54,8 @@ pub struct ClusterImage {
     deleted_names: HashTrieSetSync<Arc<str>>,
     /// Numbered from the oldest. Dropping a queue of rpds could recurse once for each entry.
     deletion_order: RedBlackTreeMapSync<u64, (TopicId, Option<Arc<str>>)>,
+    remote_deletions: RedBlackTreeMapSync<TopicId, String>,
+    remote_segment_count: usize,
     /// The key `None` holds the defaults for every broker.
     broker_settings: Arc<BTreeMap<Option<NodeId>, Overrides>>,
     pub(super) group_settings: RedBlackTreeMapSync<String, Overrides>,
@@ -91,6 +93,8 @@ impl ClusterImage {
             deleted: HashTrieSetSync::new_sync(),
             deleted_names: HashTrieSetSync::new_sync(),
             deletion_order: RedBlackTreeMapSync::new_sync(),
+            remote_deletions: RedBlackTreeMapSync::new_sync(),
+            remote_segment_count: 0,
             broker_settings: Arc::default(),
             group_settings: RedBlackTreeMapSync::new_sync(),
             features: Arc::default(),
@@ -245,6 +249,16 @@ impl ClusterImage {
     /// Whether this node has lately seen the deletion of a topic with this name.
     pub fn was_name_deleted(&self, name: &str) -> bool {
         self.deleted_names.contains(name)
+    }
+
+    /// The deleted topics that may still have objects in the remote store, with their names.
+    pub fn remote_deletions(&self) -> &RedBlackTreeMapSync<TopicId, String> {
+        &self.remote_deletions
+    }
+
+    /// Over all partitions.
+    pub fn remote_segment_count(&self) -> usize {
+        self.remote_segment_count
     }
 
     pub(super) fn next_producer_id(&self) -> i64 {

@@ -7,8 +7,9 @@ use uuid::Uuid;
 use super::{ClusterImage, RegisteredBroker, collision_key};
 use crate::config::{Layers, Overrides, TopicConfig};
 use crate::metadata::record::{self, Id, Record};
+use crate::metadata::remote_log::RemoteLog;
 use crate::metadata::topic::{PartitionState, Topic, configured_min_isr, effective_overrides};
-use crate::protocol::{NodeId, TopicId};
+use crate::protocol::{NodeId, PartitionId, TopicId};
 
 /// How many topic deletions the image remembers. The folder of a topic whose deletion is forgotten
 /// is set aside instead of removed.
@@ -109,6 +110,20 @@ impl ClusterImage {
                 }
                 self.resolve_min_isr();
             }
+            Record::RemoteBounds(bounds) => {
+                let id = topic_id(bounds.topic);
+                self.change_remote_log(id, bounds.index, |log| log.set_bounds(bounds))?;
+            }
+            Record::RemoteSegment(segment) => {
+                let id = topic_id(segment.topic);
+                self.change_remote_log(id, segment.index, |log| log.insert(segment))?;
+            }
+            Record::RemoteDeletion(deletion) => {
+                match (topic_id(deletion.topic), deletion.is_done) {
+                    (id, true) => _ = self.remote_deletions.remove_mut(&id),
+                    (id, false) => self.remote_deletions.insert_mut(id, deletion.name.clone()),
+                }
+            }
             Record::User(user) => self.access.set_user(user)?,
             Record::Acl(acl) => self.access.set_acl(acl)?,
             Record::Quota(quota) => self.access.set_quota(quota)?,
@@ -151,6 +166,23 @@ impl ClusterImage {
         self.by_id.get_mut(&id).map(Arc::make_mut)
     }
 
+    fn change_remote_log(
+        &mut self,
+        id: TopicId,
+        index: i32,
+        change: impl FnOnce(&mut RemoteLog),
+    ) -> Option<()> {
+        self.partition(PartitionId { topic: id, index })?;
+        let logs = &mut self.topic_mut(id)?.remote_logs;
+        let mut log = logs.get(&index).cloned().unwrap_or_default();
+        let old_count = log.len();
+        change(&mut log);
+        let new_count = log.len();
+        logs.insert_mut(index, log);
+        self.remote_segment_count = self.remote_segment_count - old_count + new_count;
+        Some(())
+    }
+
     fn set_partition(&mut self, partition: &record::Partition) -> Option<()> {
         let partitions = &mut self.topic_mut(topic_id(partition.topic))?.partitions;
         let (index, state) = (
@@ -188,6 +220,7 @@ impl ClusterImage {
             partitions: Vec::new(),
             overrides: Overrides::new(),
             config,
+            remote_logs: Default::default(),
             configured_min_isr: self.broker_min_isr,
         };
         self.history.push(id, self.by_id.size());
@@ -200,6 +233,11 @@ impl ClusterImage {
         let name = self.topic_by_id(id).map(|topic| topic.name.clone());
         if let Some(topic) = self.topic_by_id(id).cloned() {
             self.deleted_names.insert_mut(topic.name.clone());
+            self.remote_segment_count -= topic
+                .remote_logs
+                .values()
+                .map(RemoteLog::len)
+                .sum::<usize>();
             let load = Arc::make_mut(&mut self.load);
             (topic.partitions.iter()).for_each(|state| load.remove_partition(&state.replicas));
             self.history.push(id, self.by_id.size());
@@ -281,6 +319,23 @@ impl ClusterImage {
             for (index, partition) in (0..).zip(&topic.partitions) {
                 records.push(partition.to_record(topic.id, index).into());
             }
+            for (&index, log) in &topic.remote_logs {
+                records.extend(log.to_records(PartitionId {
+                    topic: topic.id,
+                    index,
+                }));
+            }
+        }
+        for (id, name) in &self.remote_deletions {
+            let (topic, name, is_done) = (id.0.into_bytes(), name.clone(), false);
+            records.push(
+                record::RemoteDeletion {
+                    topic,
+                    name,
+                    is_done,
+                }
+                .into(),
+            );
         }
         records.extend(self.access.to_records());
         records

@@ -92,6 +92,9 @@ pub(super) fn reply_in(data: PartitionData) -> Result<(FetchReply, Bytes), Error
         Some(ErrorCode::OffsetOutOfRange) if log_start.0 >= 0 => {
             FetchReply::OutOfRange { log_start }
         }
+        Some(ErrorCode::OffsetMovedToTieredStorage) if log_start.0 >= 0 => {
+            FetchReply::MovedToRemote { log_start }
+        }
         Some(code) => return Err(code),
         None if data.diverging_epoch.end_offset >= 0 => FetchReply::Diverging {
             epoch: LeaderEpoch(data.diverging_epoch.epoch),

@@ -23,7 +23,8 @@ pub(super) async fn run<E: Environment>(manager: Rc<ReplicaManager<E>>) {
     let backoff_ms = || context.image().local().log_cleaner_backoff_ms;
     loop {
         let mut partitions = manager.partitions();
-        partitions.retain(|partition| partition.config().cleanup_policy.compact);
+        // A broker's default may have changed to `compact` after a topic became tiered.
+        partitions.retain(|it| it.config().cleanup_policy.compact && !it.config().is_tiered);
         if partitions.is_empty() {
             wait_for_compacted_topic(&manager).await;
             continue;

@@ -1,9 +1,10 @@
-//! A manager's periodic work on its logs: retention, compaction and the scrub.
+//! A manager's periodic work on its logs: retention, compaction, tiering and the scrub.
 //!
 //! Each round reads the topics' settings afresh, so a change needs no restart. No replica removes
 //! anything at or above its own last stable offset, unless a transaction hangs.
 
 mod compaction;
+mod remote;
 mod scrub;
 
 use std::rc::Rc;
@@ -25,6 +26,9 @@ pub(super) fn start<E: Environment<Manager = ReplicaManager<E>>>(manager: &Rc<Re
     }
     if manager.context.config.index == 0 && config.log_scrub_bytes_per_second > 0 {
         env.spawn_background(scrub::run(manager.clone()));
+    }
+    if env.store().is_some() {
+        remote::start(manager);
     }
     if config.log_cleaner_enable {
         env.spawn_background(compaction::run(manager.clone()));

@@ -16,6 +16,7 @@ use crate::log_throttle::warn_throttled;
 use crate::metadata::{Command, NewTopic, Outcome, is_internal};
 use crate::partition::env::{Environment, ReplicaEvent};
 use crate::partition::leader_call::{LeaderCall, is_transient};
+use crate::partition::tiering;
 use crate::protocol::batch::{Batch, BatchBuilder, Compression, Header};
 use crate::protocol::{ErrorCode, Offset, PartitionId};
 use crate::runtime::DiskFile;
@@ -152,8 +153,10 @@ async fn build<E: Environment>(
     let mut source = bytes::Bytes::new();
     if config.copies_dead_records {
         let end = host.partition.high_watermark();
+        let log = tiering::log_at(&host.partition, &host.log, first).await;
+        let log = log.map_err(|_| Failure::Transient)?;
         // One that cannot be read still gets its letter.
-        if let Ok(Some(range)) = host.log.read(first, end, 1, true).await {
+        if let Ok(Some(range)) = log.read(first, end, 1, true).await {
             let read = range.file.read_at(range.position, range.length).await;
             source = read.map_err(|_| Failure::Transient)?;
         }

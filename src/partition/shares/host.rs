@@ -14,8 +14,8 @@ use crate::coordinator::share::{
 use crate::metadata::SHARE_STATE_TOPIC;
 use crate::partition::env::{Environment, FileOf, ReplicaEvent};
 use crate::partition::leader_call::{LeaderCall, LeaderReply};
-use crate::partition::read::read_failed;
 use crate::partition::state::Partition;
+use crate::partition::tiering;
 use crate::protocol::{ErrorCode, LeaderEpoch, Offset, PartitionId};
 use crate::runtime::{Semaphore, Sender, Signal, oneshot};
 use crate::safety_rule::SafetyRule;
@@ -150,7 +150,7 @@ impl<E: Environment> ShareHost<E> {
 
     /// The offsets from which a fetch could acquire now. Asks for a lease if only that is lacking.
     fn acquirable(&self, machine: &mut SharePartition) -> Option<Range<Offset>> {
-        machine.follow_log_start(self.log.log_start());
+        machine.follow_log_start(self.partition.log_start(&self.log));
         let end = self.readable_end(machine);
         let first = machine.next_acquirable(end)?;
         if !self.has_lease() && !self.is_slow.get() {
@@ -234,24 +234,32 @@ impl<E: Environment> ShareHost<E> {
                 return Ok(None);
             };
             let (max_bytes, max_records) = (fetch.max_bytes, fetch.limits.max_records);
-            let read =
-                self.log
-                    .read_headers(offsets.clone(), max_bytes, max_records, read_committed);
+            let Ok(Some(log)) = tiering::try_log_at(&self.partition, &self.log, offsets.start)
+            else {
+                self.waiters.borrow_mut().push_back(waker);
+                return Ok(None);
+            };
+            if offsets.start < log.log_start() {
+                self.step(|it| it.skip(offsets.start..log.log_start().min(offsets.end)));
+                continue;
+            }
+            let offsets = offsets.start..offsets.end.min(log.log_end());
+            let read = log.read_headers(offsets.clone(), max_bytes, max_records, read_committed);
             let (file, listed) = match read.await {
                 Ok(Some(found)) => found,
                 // Compaction has removed all that was left.
-                Ok(None) if self.log.may_have_gap(offsets.clone()) => {
+                Ok(None) if log.may_have_gap(offsets.clone()) => {
                     self.step(|it| it.skip(offsets));
                     continue;
                 }
-                Err(ReadError::OutOfRange) if offsets.start < self.log.log_start() => continue,
+                Err(ReadError::OutOfRange) if offsets.start < log.log_start() => continue,
                 Ok(None) => {
                     self.waiters.borrow_mut().push_back(waker);
                     return Ok(None);
                 }
                 Err(error) => {
                     self.step(|_| ());
-                    return Err(read_failed(&self.partition, &error));
+                    return Err(tiering::read_failed(&self.partition, &log, &error));
                 }
             };
             if listed

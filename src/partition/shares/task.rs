@@ -13,6 +13,7 @@ use crate::coordinator::share::{LEASE_MS, NO_START, SharePartition, StateCall};
 use crate::log_throttle::warn_throttled;
 use crate::partition::env::Environment;
 use crate::partition::leader_call::is_transient;
+use crate::partition::tiering;
 use crate::protocol::{ErrorCode, Offset};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
@@ -89,7 +90,7 @@ async fn first_start<E: Environment>(
 ) -> Result<Offset, ErrorCode> {
     let latest = host.partition.latest_offset()?;
     match config.offset_reset {
-        ShareOffsetReset::Earliest => Ok(host.log.log_start()),
+        ShareOffsetReset::Earliest => Ok(host.partition.log_start(&host.log)),
         ShareOffsetReset::Latest => Ok(latest),
         ShareOffsetReset::ByDuration { ago_ms } => {
             let since_ms = host
@@ -98,10 +99,8 @@ async fn first_start<E: Environment>(
                 .timestamp_ms()
                 .saturating_sub(ago_ms)
                 .max(0);
-            let found = host.log.offset_for_time(since_ms, latest).await;
-            Ok(found
-                .map_err(|error| error.code())?
-                .map_or(latest, |it| it.offset))
+            let found = tiering::offset_for_time(&host.partition, &host.log, since_ms, latest);
+            Ok(found.await?.map_or(latest, |it| it.offset))
         }
     }
 }
@@ -174,7 +173,7 @@ async fn store_changes<E: Environment>(host: &ShareHost<E>) -> ErrorCode {
 async fn follow_log<E: Environment>(host: &ShareHost<E>) -> ErrorCode {
     loop {
         host.partition.readable_changed.notified().await;
-        host.step(|it| it.follow_log_start(host.log.log_start()));
+        host.step(|it| it.follow_log_start(host.partition.log_start(&host.log)));
     }
 }
 

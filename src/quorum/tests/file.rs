@@ -210,6 +210,53 @@ fn every_kind() -> Vec<JournalEvent> {
             value: "5000".into(),
         }],
     };
+    let (topic, index, name) = ([8; 16], 0, String::from("tiered"));
+    let Some(Record::Partition(partition)) =
+        records.iter().find(|it| matches!(it, Record::Partition(_)))
+    else {
+        unreachable!();
+    };
+    let of_tiering = [
+        record::TopicAdded {
+            topic,
+            name: name.clone(),
+        }
+        .into(),
+        record::Partition {
+            topic,
+            index: 0,
+            ..partition.clone()
+        }
+        .into(),
+        record::RemoteBounds {
+            topic,
+            index,
+            generation: 1,
+            start: 2,
+            end: 3,
+        }
+        .into(),
+        record::RemoteSegment {
+            topic,
+            index,
+            from: 3,
+            generation: 1,
+            random: 4,
+            end: 5,
+            size_bytes: 6,
+            newest_ms: 7,
+            epochs: vec![(8, 3)],
+            has_snapshot: true,
+            source: Some("old/id".into()),
+        }
+        .into(),
+        record::RemoteDeletion {
+            topic,
+            name,
+            is_done: false,
+        }
+        .into(),
+    ];
     vec![
         JournalEvent::Snapshot(meta, MetadataBatch(records[..8].into())),
         JournalEvent::Vote(Vote {
@@ -238,6 +285,7 @@ fn every_kind() -> Vec<JournalEvent> {
             28,
             EntryPayload::Normal(MetadataBatch([origin.into()].into())),
         ),
+        entry(29, EntryPayload::Normal(MetadataBatch(of_tiering.into()))),
     ]
 }
 

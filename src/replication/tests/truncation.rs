@@ -20,6 +20,7 @@ fn round(leader: &mut Node, follower: &mut Node) -> FollowerAction {
     let step = replica.handle_reply(&position, reply, log);
     match step {
         FollowerAction::Ignore => {}
+        FollowerAction::RestartFromRemote(_) => unreachable!("these logs are not tiered"),
         FollowerAction::Append => {
             let records = &leader.log.records[position.offset.0 as usize..];
             log.records.extend(records);

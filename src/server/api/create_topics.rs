@@ -8,9 +8,10 @@ use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
 
 use super::RequestContext;
 use super::admin::{self, Charge, from_wire, string};
-use crate::config::BrokerConfig;
-use crate::metadata::{ClusterImage, Command, NewTopic, TopicSummary};
+use crate::config::{BrokerConfig, RESTORE_FROM_KEY};
+use crate::metadata::{ClusterImage, Command, NewTopic, Refusal, TopicSummary};
 use crate::protocol::ErrorCode;
+use crate::remote::{self, RestoredTopic};
 use crate::runtime;
 use crate::security::acl::{Operation, ResourceType};
 
@@ -21,7 +22,7 @@ pub(super) async fn handle(
     cx: &RequestContext,
     request: CreateTopicsRequest,
 ) -> CreateTopicsResponse {
-    let (names, topics): (Vec<_>, _) =
+    let (names, mut topics): (Vec<_>, Vec<_>) =
         admin::reject_duplicates(request.topics, |topic| topic.name.clone())
             .into_iter()
             .map(|(topic, unique)| {
@@ -34,6 +35,13 @@ pub(super) async fn handle(
                 )
             })
             .unzip();
+    for topic in &mut topics {
+        if let Ok(new) = topic
+            && let Err(refusal) = restore(cx, new).await
+        {
+            *topic = Err(refusal);
+        }
+    }
     let validate_only = request.validate_only;
     let command = |topics| Command::CreateTopics {
         topics,
@@ -86,6 +94,31 @@ fn new_topic(asked: CreatableTopic, config: &BrokerConfig) -> NewTopic {
         .map(|each| (each.name.to_string(), each.value.map(|v| v.to_string())))
         .collect();
     topic
+}
+
+/// Fills in what the remote store has, if the topic is to be restored from there.
+async fn restore(cx: &RequestContext, new: &mut NewTopic) -> Result<(), Refusal> {
+    let Some(at) = new.configs.iter().position(|it| it.0 == RESTORE_FROM_KEY) else {
+        return Ok(());
+    };
+    let source = new.configs.remove(at).1.unwrap_or_default();
+    // The store has every tiered topic, whatever ACLs it had.
+    cx.authorize_cluster(Operation::Alter)
+        .map_err(admin::denied)?;
+    let invalid = |problem: String| Refusal::new(ErrorCode::InvalidConfig, problem);
+    let store = cx.shard.node.remote_store.as_ref();
+    let store = store.ok_or_else(|| invalid("This broker has no remote store.".into()))?;
+    let restored = remote::read_topic(store, &source).await;
+    let RestoredTopic { mut settings, logs } =
+        restored.map_err(|it| invalid(format!("Cannot restore: {it}.")))?;
+    settings.retain(|key, _| new.configs.iter().all(|given| given.0 != *key));
+    new.configs
+        .extend(settings.into_iter().map(|(key, value)| (key, Some(value))));
+    if new.assignments.is_empty() {
+        new.partitions = logs.len() as i32;
+    }
+    new.restored = logs;
+    Ok(())
 }
 
 fn configs(image: &ClusterImage, topic: &TopicSummary) -> Vec<CreatableTopicConfigs> {

@@ -7,10 +7,9 @@ use kafka_protocol::messages::list_offsets_response::{
     ListOffsetsPartitionResponse, ListOffsetsTopicResponse,
 };
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
-use tracing::error;
 
 use super::RequestContext;
-use crate::partition::READ_COMMITTED;
+use crate::partition::{READ_COMMITTED, largest_timestamp, offset_for_time};
 use crate::protocol::{ErrorCode, LeaderEpoch};
 use crate::server::shard::Partition;
 use crate::storage::TimedOffset;
@@ -125,27 +124,32 @@ async fn look_up(
     // Fails on a new leader whose high watermark may still be below the previous leader's.
     let latest = partition.latest_offset().map(|_| end);
     let untimed = |offset, leader_epoch| {
-        Ok(Some(TimedOffset {
+        Some(TimedOffset {
             offset,
             timestamp_ms: -1,
             leader_epoch,
-        }))
+        })
+    };
+    let at = |offset| {
+        let epoch = partition.epoch_at(&log, offset);
+        untimed(offset, epoch.unwrap_or(LeaderEpoch(-1)))
     };
     let found = match timestamp {
         LATEST => untimed(latest?, partition.leader_epoch()),
-        EARLIEST | EARLIEST_LOCAL => {
-            let epoch = log.epoch_at(log.log_start());
-            untimed(log.log_start(), epoch.unwrap_or(LeaderEpoch(-1)))
-        }
-        // There is no tiered storage.
-        LATEST_TIERED | EARLIEST_PENDING_UPLOAD => Ok(None),
-        LARGEST_TIMESTAMP => log.largest_timestamp(latest?).await,
-        _ => log.offset_for_time(timestamp, end).await,
+        EARLIEST => at(partition.log_start(&log)),
+        EARLIEST_LOCAL => at(log.log_start()),
+        LATEST_TIERED => match partition.remote_log() {
+            remote if remote.is_empty() => None,
+            remote => {
+                let last = remote.end + -1;
+                untimed(last, remote.epoch_at(last).unwrap_or(LeaderEpoch(-1)))
+            }
+        },
+        EARLIEST_PENDING_UPLOAD if !partition.config().is_tiered => None,
+        EARLIEST_PENDING_UPLOAD => at(partition.remote_log().end.max(log.log_start())),
+        LARGEST_TIMESTAMP => largest_timestamp(&partition, &log, latest?).await?,
+        _ => offset_for_time(&partition, &log, timestamp, end).await?,
     };
-    let found = found.map_err(|error| {
-        error!("cannot search {partition}: {error}");
-        error.code()
-    })?;
     if found.is_none() && timestamp >= 0 {
         latest?;
     }

@@ -53,5 +53,5 @@ async fn look_up(
 ) -> Result<Option<(LeaderEpoch, Offset)>, ErrorCode> {
     partition.wait_for_epoch_start().await;
     partition.check_epoch(current)?;
-    Ok(partition.leader_log()?.end_of_epoch(asked))
+    Ok(partition.end_of_epoch(&*partition.leader_log()?, asked))
 }

@@ -442,6 +442,7 @@ impl FetchContext {
             .filter_map(|&slot| self.entries[slot].result.as_ref())
         {
             match result {
+                Ok(read) if read.is_remote && read.range.is_some() => return true,
                 Ok(read) if !read.is_mismatch() => {
                     total_bytes += read.range.as_ref().map_or(0, |range| range.length);
                 }

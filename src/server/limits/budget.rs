@@ -39,6 +39,8 @@ pub struct MemoryBudget {
     pub compaction_bytes: usize,
     /// For appends that the journal or their segments have yet to write.
     pub journal_bytes: usize,
+    /// For uploads to the remote store, and as much again for downloads.
+    pub transfer_bytes: usize,
     /// Limits a request both as received and once decoded.
     pub largest_request_bytes: usize,
 }
@@ -68,6 +70,7 @@ impl MemoryBudget {
             session_bytes: shard / 16,
             compaction_bytes: shard / 16,
             journal_bytes: shard / 16,
+            transfer_bytes: (shard / 32).min(2 * MAX_BUFFER_POOL_BYTES),
             largest_request_bytes: MIN_REQUEST_LIMIT_BYTES.max(shard / 8),
         }
     }

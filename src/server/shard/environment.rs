@@ -17,6 +17,7 @@ use crate::partition::{
 };
 use crate::protocol::batch::Marker;
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
+use crate::remote::Bucket;
 use crate::runtime::{self, Permit, RingDisk};
 use crate::server::fetch_wakers::FetchWaker;
 use crate::server::node::Node;
@@ -42,6 +43,7 @@ impl Environment for ShardEnvironment {
     type Placement = Arc<View>;
     type FetchWaker = FetchWaker;
     type Peer = PeerConnection;
+    type Store = Bucket;
 
     fn disk(&self) -> RingDisk {
         RingDisk::default()
@@ -50,6 +52,10 @@ impl Environment for ShardEnvironment {
     fn log_disk(&self, index: usize) -> RingDisk {
         let isolated = self.node.isolated_disks.get(index).cloned();
         isolated.map_or_else(RingDisk::default, RingDisk::isolated)
+    }
+
+    fn store(&self) -> Option<&Bucket> {
+        self.node.remote_store.as_ref()
     }
 
     fn now(&self) -> Time {
@@ -219,6 +225,9 @@ impl Environment for ShardEnvironment {
                 Event::ShareRedelivered.add(records * u64::from(is_repeated));
             }
             ReplicaEvent::DeadLettered { records } => Event::DeadLettered.add(records),
+            ReplicaEvent::Uploaded(bytes) => Event::RemoteUploaded.add(bytes),
+            ReplicaEvent::Downloaded(bytes) => Event::RemoteDownloaded.add(bytes),
+            ReplicaEvent::RemoteFailed => Event::RemoteFailed.count(),
             ReplicaEvent::IsrShrank => Event::IsrShrank.count(),
             ReplicaEvent::IsrExpanded => Event::IsrExpanded.count(),
             ReplicaEvent::DamageFound => Event::DamageFound.count(),

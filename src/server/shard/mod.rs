@@ -33,7 +33,7 @@ use super::stats::ShardStats;
 use super::view::{CurrentView, Route, ShardId, ShardView, View};
 use crate::config::BrokerConfig;
 use crate::metadata::{ClusterImage, Command, Outcome};
-use crate::partition::{ManagerConfig, ReplicaManager, RequestKind};
+use crate::partition::{ManagerConfig, ReplicaManager, RequestKind, TieringLimits};
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
 use crate::quorum::ControlError;
 use crate::storage::journal::JournalLimits;
@@ -74,6 +74,11 @@ impl Shard {
             count: node.mailboxes.len(),
             compaction_bytes: node.budget.compaction_bytes,
             journal: JournalLimits::within(node.budget.journal_bytes / node.log_dirs.len()),
+            tiering: TieringLimits::new(
+                node.budget.transfer_bytes,
+                node.config.remote_cache_bytes / node.mailboxes.len(),
+                node.connection_limiter.descriptors.remote_chunks(),
+            ),
             shared: node.replicas.clone(),
         };
         let buffers = Rc::new(BufferPool::new(&node.budget));

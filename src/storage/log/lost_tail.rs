@@ -35,10 +35,19 @@ impl<D: Disk> Log<D> {
     async fn append_lost_tail(&self, epoch: LeaderEpoch, now_ms: i64) -> Result<(), LogError> {
         let tail = lost::read_tail(&self.folder).await?;
         for batch in Batches::new(&tail).flatten() {
-            let offset = batch.header.base_offset;
-            // A crash may have interrupted an earlier attempt.
-            if offset >= self.log_end() {
-                let (header, bytes) = lost::with_offset_and_epoch(batch.bytes(), offset, epoch);
+            let (offset, last) = (
+                batch.header.base_offset.max(self.log_end()),
+                batch.header.last_offset(),
+            );
+            // A crash may have interrupted an earlier attempt, or the remote log may have some offsets.
+            if offset <= last {
+                let rest =
+                    (offset > batch.header.base_offset).then(|| lost::filler(offset, last, epoch));
+                let (header, bytes) = lost::with_offset_and_epoch(
+                    rest.as_deref().unwrap_or(batch.bytes()),
+                    offset,
+                    epoch,
+                );
                 self.copy(&[header], bytes, now_ms).await?;
             }
         }

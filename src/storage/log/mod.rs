@@ -10,9 +10,11 @@ mod aborts;
 mod active_file;
 mod append;
 mod caught_up;
+mod chunk;
 mod compact;
 mod copy;
 mod direct;
+mod export;
 mod flush;
 mod folder_copy;
 mod hand_back;
@@ -44,6 +46,7 @@ use tokio::sync::Mutex;
 pub use self::append::AppendError;
 use self::caught_up::CaughtUp;
 use self::direct::DirectFile;
+pub use self::export::Export;
 use self::flush::{CapturedState, RolledSegment};
 pub use self::folder_copy::{CopyPace, FolderCopy};
 use self::journaling::Membership;
@@ -134,7 +137,7 @@ struct LogState<D: Disk> {
 }
 
 /// Which of the log's metadata may still need an fsync.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 struct UnsyncedMetadata {
     /// The contents of `partition.metadata`.
     partition_metadata: bool,
@@ -229,6 +232,21 @@ impl<D: Disk> LogState<D> {
 }
 
 impl<D: Disk> Log<D> {
+    fn with_state(folder: Rc<Folder<D>>, topic: TopicId, state: LogState<D>) -> Self {
+        Self {
+            folder,
+            topic,
+            journal: None,
+            state: RefCell::new(state),
+            caught_up: Default::default(),
+            maintenance: Mutex::new(()),
+            snapshotter: Mutex::new(()),
+            writer: Mutex::new(()),
+            flusher: Mutex::new(()),
+            tail_writer: Mutex::new(()),
+        }
+    }
+
     pub fn config(&self) -> Arc<TopicConfig> {
         self.state.borrow().config.clone()
     }
@@ -347,7 +365,7 @@ impl<D: Disk> Log<D> {
     }
 
     /// Marks the log as failed, because the state of its files is no longer known.
-    fn fail(&self, error: LogError) -> LogError {
+    pub fn fail(&self, error: LogError) -> LogError {
         let status = &mut self.state.borrow_mut().status;
         if *status == LogStatus::Open {
             *status = LogStatus::Failed;

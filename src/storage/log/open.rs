@@ -1,12 +1,10 @@
 //! Opens a log: checks the folder's topic id, finds the resume point, runs recovery, and cleans up
 //! the indexes and snapshots.
 
-use std::cell::RefCell;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use tokio::sync::Mutex;
 use tracing::{error, warn};
 
 use super::recover::Recovery;
@@ -144,18 +142,7 @@ impl<D: Disk> Log<D> {
             stops_maintenance: false,
         };
         state.check_recovered()?;
-        let log = Self {
-            folder,
-            topic,
-            journal: None,
-            state: RefCell::new(state),
-            caught_up: Default::default(),
-            maintenance: Mutex::new(()),
-            snapshotter: Mutex::new(()),
-            writer: Mutex::new(()),
-            flusher: Mutex::new(()),
-            tail_writer: Mutex::new(()),
-        };
+        let log = Self::with_state(folder, topic, state);
         log.remove_stale_files(&listing).await?;
         log.rebuild_unusable_indexes(&listing).await;
         if expected.compacted.is_none() {

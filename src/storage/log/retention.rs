@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use super::Log;
+use crate::config::Retention;
 use crate::protocol::Offset;
 use crate::protocol::batch::HEADER_BYTES;
 use crate::runtime::Disk;
@@ -38,12 +39,21 @@ impl<D: Disk> Log<D> {
     /// wholly below the log start. Records at or above `below` are kept. Returns the number
     /// deleted.
     pub async fn apply_retention(&self, below: Offset, now_ms: i64) -> Result<usize, LogError> {
-        let config = self.config();
-        let limit = |limit: i64| (config.cleanup_policy.delete && limit >= 0).then_some(limit);
+        self.apply_limits(self.config().retention(), below, now_ms)
+            .await
+    }
+
+    /// Like [`Self::apply_retention`], with other limits.
+    pub async fn apply_limits(
+        &self,
+        Retention { ms, bytes }: Retention,
+        below: Offset,
+        now_ms: i64,
+    ) -> Result<usize, LogError> {
         let limits = RetentionLimits {
             start: Offset(0),
-            size_bytes: limit(config.retention_bytes).map(|bytes| bytes as u64),
-            before_ms: limit(config.retention_ms).map(|age_ms| now_ms.saturating_sub(age_ms)),
+            size_bytes: bytes.map(|bytes| bytes as u64),
+            before_ms: ms.map(|age_ms| now_ms.saturating_sub(age_ms)),
         };
         self.remove_expired(limits, below, now_ms).await
     }
@@ -298,7 +308,7 @@ impl<D: Disk> Log<D> {
         Ok(removed)
     }
 
-    fn move_start(&self, offset: Offset) {
+    pub(super) fn move_start(&self, offset: Offset) {
         let state = &mut *self.state.borrow_mut();
         state.start = state.start.max(offset);
         state.epochs_file_is_stale |= state.epochs.truncate_from_start(state.start);

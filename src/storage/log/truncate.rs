@@ -9,6 +9,7 @@ use crate::protocol::Offset;
 use crate::runtime::{Disk, DiskFile};
 use crate::storage::checkpoint::Checkpoint;
 use crate::storage::error::{AtPath, LogError, ReadError};
+use crate::storage::snapshot::ProducerState;
 use crate::storage::truncation::{Keep, Truncation};
 
 impl<D: Disk> Log<D> {
@@ -24,18 +25,29 @@ impl<D: Disk> Log<D> {
             state.epochs_file_is_stale |= state.epochs.truncate_from_end(offset);
             return state.check_writable();
         }
-        Box::pin(self.truncate_and_reopen(offset, false, now_ms)).await
+        Box::pin(self.truncate_and_reopen(offset, None, now_ms)).await
     }
 
     /// Removes everything and continues at `offset`, with the guarantees of [`Self::truncate`].
     pub async fn restart_at(&self, offset: Offset, now_ms: i64) -> Result<(), LogError> {
-        Box::pin(self.truncate_and_reopen(offset, true, now_ms)).await
+        self.restart_with(offset, &ProducerState::default(), now_ms)
+            .await
+    }
+
+    /// Like [`Self::restart_at`], with the state that the producers had at `offset`.
+    pub async fn restart_with(
+        &self,
+        offset: Offset,
+        producers: &ProducerState,
+        now_ms: i64,
+    ) -> Result<(), LogError> {
+        Box::pin(self.truncate_and_reopen(offset, Some(producers), now_ms)).await
     }
 
     async fn truncate_and_reopen(
         &self,
         offset: Offset,
-        restarts: bool,
+        restart: Option<&ProducerState>,
         now_ms: i64,
     ) -> Result<(), LogError> {
         // A compaction pass can take minutes, so abort it instead of waiting.
@@ -46,7 +58,7 @@ impl<D: Disk> Log<D> {
         self.check_writable()?;
 
         let offset = offset.max(Offset(0));
-        let (end, keep) = match restarts || offset < self.log_start() {
+        let (end, keep) = match restart.is_some() || offset < self.log_start() {
             true => (offset, Keep::Nothing),
             false => self.plan_truncation(offset).await?,
         };
@@ -71,6 +83,7 @@ impl<D: Disk> Log<D> {
             end,
             stale_through,
             keep,
+            resume: restart.map(|it| it.0.clone()).unwrap_or_default(),
         };
         truncation.write_plan(&self.folder).await?;
         let reopened = self.commit_and_reopen(checkpoint, now_ms).await;

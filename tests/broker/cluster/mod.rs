@@ -14,5 +14,6 @@ mod racks;
 mod rebalancing;
 mod recover;
 mod replication;
+mod tiering;
 mod unclean;
 mod upgrade;

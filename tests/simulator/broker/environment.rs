@@ -71,6 +71,11 @@ impl Environment for SimEnvironment {
     /// A connection and a partition.
     type FetchWaker = (u64, PartitionId);
     type Peer = PeerConnection;
+    type Store = hayase::remote::Bucket;
+
+    fn store(&self) -> Option<&Self::Store> {
+        None
+    }
 
     fn log_disk(&self, index: usize) -> SimDisk {
         match self.process().machine.directories.get(index) {

@@ -133,6 +133,7 @@ impl Process {
                 index,
                 count: self.manager_count,
                 compaction_bytes: 4096,
+                tiering: hayase::partition::TieringLimits::new(4096, 4096, 8),
                 journal: JournalLimits {
                     max_append_bytes: 300,
                     max_deferred_bytes: 200,

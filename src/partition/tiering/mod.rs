@@ -1,0 +1,12 @@
+//! A replica's use of the remote store. A `Log` is only the local tier: the offsets below its start are
+//! served from here. `maintenance::remote` uploads and deletes.
+
+mod catalogue;
+mod download;
+mod read;
+mod search;
+
+pub(super) use self::catalogue::{agree_with_remote_log, record, trim};
+pub(super) use self::download::{pace, report_failure, store_of};
+pub(super) use self::read::{log_at, read_failed, restart_point, try_log_at};
+pub use self::search::{largest_timestamp, offset_for_time};
