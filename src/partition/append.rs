@@ -149,7 +149,7 @@ impl<E: Environment> LeaderWriter<'_, E> {
     pub async fn append_queued(&self) {
         let (partition, open, log) = (self.partition, self.open, &*self.open.log);
         let (mut batches, mut waiters) = open.queue.borrow_mut().take();
-        let (_appending, batch_count) = (open.appending.clone(), batches.len());
+        let (_appending, batch_count) = (open.in_progress.clone(), batches.len());
         let epoch = open.replication.borrow().check_write(Acks::Leader);
         let first_batches = self.reject_inadmissible(&mut batches, &mut waiters);
         if batches.is_empty() {
@@ -287,7 +287,7 @@ impl<E: Environment> LeaderWriter<'_, E> {
         let Ok(log) = partition.leader_log() else {
             return ack.send(Err(ErrorCode::NotLeaderOrFollower));
         };
-        let appending = self.open.appending.clone();
+        let appending = self.open.in_progress.clone();
         self.partition.env().spawn_background(async move {
             let _appending = appending;
             let found = find_original(&partition, &retry_search, &log, retry).await;

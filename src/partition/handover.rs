@@ -143,14 +143,16 @@ async fn hand_over<E: Environment<Manager = ReplicaManager<E>>>(
     hold_requests(env, id, RequestKind::Other, source).await;
     on_manager(env, source, move |it| drain(it, id)).await?;
     // Applying an image can take long, so the log is closed only if none is being applied.
-    let mut lock = Some(metadata_lock.try_acquire(1)?);
+    let is_idle = first.progress.unfinished.borrow().is_empty();
+    let mut lock = Some(metadata_lock.try_acquire(1).filter(|_| is_idle)?);
     let closed = async {
         hold_requests(env, id, RequestKind::Fetch, source).await;
         on_manager(env, source, move |it| drain_and_close(it, id)).await
     };
     let lock_expires = async {
         env.sleep(MAX_METADATA_DELAY).await;
-        lock.take();
+        // A lone broker has no election to delay.
+        lock.take_if(|_| !first.broker_config().is_alone());
         pending().await
     };
     closed.or(lock_expires).await?;
@@ -198,7 +200,7 @@ async fn drain<E: Environment>(source: Rc<ReplicaManager<E>>, id: PartitionId) -
     let (env, partition) = (source.env(), source.partition(id)?);
     let drained = async {
         source.gate.earlier_requests_ended().await;
-        while partition.open_log().ok()?.has_unanswered_writes() {
+        while partition.open_log().ok()?.has_unanswered_requests() {
             env.sleep(DRAIN_POLL_INTERVAL).await;
         }
         can_move(&source, id).then_some(())

@@ -119,8 +119,9 @@ pub(super) struct OpenLog<D: Disk> {
     /// The topic's settings have changed since the replica's task last looked.
     pub config_is_new: Cell<bool>,
     pub queue: RefCell<AppendQueue>,
-    /// Cloned for as long as batches are neither in `queue` nor waiting in `replication`.
-    pub appending: Rc<()>,
+    /// Cloned for as long as batches are neither in `queue` nor waiting in `replication`, and by requests
+    /// that may wait long on this replica alone.
+    pub in_progress: Rc<()>,
     /// New producers' first batches that a failure of the log could still take, each with the log end
     /// after its write.
     pub first_batches: RefCell<Vec<(Offset, BatchHeader)>>,
@@ -140,7 +141,7 @@ impl<D: Disk> OpenLog<D> {
             role_is_stale: Cell::new(true),
             config_is_new: Cell::new(false),
             queue: RefCell::default(),
-            appending: Rc::default(),
+            in_progress: Rc::default(),
             first_batches: RefCell::default(),
             replies: RefCell::default(),
             timer_ms: Cell::new(i64::MAX),
@@ -148,9 +149,9 @@ impl<D: Disk> OpenLog<D> {
         }
     }
 
-    pub fn has_unanswered_writes(&self) -> bool {
+    pub fn has_unanswered_requests(&self) -> bool {
         !self.queue.borrow().is_empty()
-            || Rc::strong_count(&self.appending) > 1
+            || Rc::strong_count(&self.in_progress) > 1
             || self.replication.borrow().has_waiters()
     }
 }

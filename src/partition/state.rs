@@ -321,6 +321,11 @@ impl<E: Environment> Partition<E> {
         self.lifecycle().open_log().cloned()
     }
 
+    /// The replica stays with its manager until the result is dropped.
+    pub fn begin_request(&self) -> Option<Rc<()>> {
+        Some(self.lifecycle().open_log().ok()?.in_progress.clone())
+    }
+
     /// The log, in any role.
     pub fn log(&self) -> Result<Rc<Log<E::Disk>>, ErrorCode> {
         self.lifecycle().open_log().map(|open| open.log.clone())

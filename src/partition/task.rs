@@ -283,7 +283,12 @@ async fn with_open_permit<E: Environment, F: Future>(
     partition: &Partition<E>,
     work: impl FnOnce() -> F,
 ) -> F::Output {
-    let _permit = partition.dir().opens.acquire(1).await;
+    // Requests are held while a replica changes managers, so it does not queue.
+    let is_moving = partition.is_handover_due.get() || partition.saved_role.borrow().is_some();
+    let _permit = match is_moving {
+        true => None,
+        false => Some(partition.dir().opens.acquire(1).await),
+    };
     Box::pin(work()).await
 }
 

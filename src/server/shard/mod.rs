@@ -340,11 +340,9 @@ impl Shard {
         F: Future<Output = Result<R, ErrorCode>> + 'static,
     {
         let on_partition = move |shard: &Self, id, item| {
-            let started = shard
-                .replicas
-                .partition(id)
-                .map(|partition| work(partition, item));
-            let in_progress = shard.replicas.gate.begin_request();
+            let partition = shard.replicas.partition(id);
+            let in_progress = partition.as_ref().and_then(|it| it.begin_request());
+            let started = partition.map(|partition| work(partition, item));
             async move {
                 let _in_progress = in_progress;
                 started.ok_or(ErrorCode::NotLeaderOrFollower)?.await
