@@ -24,22 +24,25 @@ pub(super) enum ThrottleSide {
     Follower,
 }
 
-/// The numbers go on from those of [`ThrottleSide`].
 #[derive(Clone, Copy)]
 pub(super) enum Copying {
-    BetweenDirs = 2,
+    BetweenDirs,
     Upload,
     Download,
 }
 
 #[derive(Default)]
-pub(super) struct Throttles([Mutex<Debt>; 5]);
+pub(super) struct Throttles {
+    listed: [Mutex<Debt>; 2],
+    rebalancing: [Mutex<Debt>; 2],
+    copying: [Mutex<Debt>; 3],
+}
 
 impl Throttles {
     /// `None` if `rate` sets no limit.
     pub fn for_copying(&self, copy: Copying, rate: i64) -> Option<Throttle<'_>> {
         (rate < i64::MAX).then(|| Throttle {
-            debt: &self.0[copy as usize],
+            debt: &self.copying[copy as usize],
             bytes_per_second: rate as f64,
             counts_isr: true,
         })
@@ -47,7 +50,7 @@ impl Throttles {
 
     pub fn for_rebalancing(&self, side: ThrottleSide, rate: i64) -> Throttle<'_> {
         Throttle {
-            debt: &self.0[3 + side as usize],
+            debt: &self.rebalancing[side as usize],
             bytes_per_second: rate as f64,
             counts_isr: false,
         }
@@ -72,7 +75,7 @@ impl Throttles {
             ),
         };
         (rate < i64::MAX && replicas.contains(index, node)).then(|| Throttle {
-            debt: &self.0[side as usize],
+            debt: &self.listed[side as usize],
             bytes_per_second: rate as f64,
             counts_isr: true,
         })
