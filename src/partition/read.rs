@@ -313,7 +313,8 @@ impl<E: Environment> PartitionReader<'_, E> {
         read: &mut PartitionRead<FileOf<E>>,
     ) -> Result<(), ErrorCode> {
         let (partition, offset) = (self.partition, self.fetch.offset);
-        let throttle = (self.follower).and_then(|_| partition.throttle(ThrottleSide::Leader));
+        let throttle =
+            (self.follower).and_then(|(it, _)| partition.throttle(ThrottleSide::Leader, it.node));
         let mut max_bytes = self.fetch.max_bytes.min(room_bytes);
         if let Some(throttle) = throttle.as_ref().filter(|_| !is_in_sync) {
             read.throttled_for = throttle.delay(partition.env().instant());

@@ -218,15 +218,12 @@ impl<E: Environment> Partition<E> {
         !electable.all(has_fetched) && env.metadata_confirmed_ms() < since_ms
     }
 
-    pub(super) fn throttle(&self, side: ThrottleSide) -> Option<Throttle<'_>> {
+    /// For the copying to `follower`, which on the follower's side is this broker.
+    pub(super) fn throttle(&self, side: ThrottleSide, follower: NodeId) -> Option<Throttle<'_>> {
         let (config, node) = (&self.metadata.borrow().config, self.context.node_id());
         let throttles = &self.context.config.shared.throttles;
         throttles.of(side, config, self.id.index, node).or_else(|| {
-            let adding = &self.assignment().adding;
-            let is_copying = match side {
-                ThrottleSide::Leader => !adding.is_empty(),
-                ThrottleSide::Follower => adding.contains(&node),
-            };
+            let is_copying = self.assignment().adding.contains(&follower);
             let image = is_copying.then(|| self.context.image())?;
             let rate = image.local().auto_rebalance_rate;
             (image.rebalances_by_itself()).then(|| throttles.for_rebalancing(side, rate))

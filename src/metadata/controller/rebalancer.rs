@@ -115,6 +115,8 @@ impl Rebalancer {
             warn!("automatic rebalancing: {problem}");
         }
         self.problems = proposal.problems;
+        let fills = |each: &Move, node| each.to.contains(node) && !each.from.contains(node);
+        (self.waiting).retain(|each| !proposal.full.iter().any(|node| fills(each, node)));
         if !proposal.moves.is_empty() {
             let count = proposal.moves.len();
             info!("automatic rebalancing: planned changes to {count} partition(s)");
@@ -128,12 +130,18 @@ impl Rebalancer {
         let max_write_rate = draft.image.local().auto_rebalance_rate as u64 / 2;
         let mut busy = BTreeMap::<NodeId, (usize, u64)>::new();
         let occupy = |busy: &mut BTreeMap<_, (usize, u64)>, each: &Move| {
+            // One that can never catch up must not keep all others waiting.
+            let rate = Some(each.write_rate).filter(|rate| *rate <= max_write_rate);
             for node in &each.copiers {
                 let (copies, write_rate) = busy.entry(*node).or_default();
-                (*copies, *write_rate) = (*copies + 1, write_rate.saturating_add(each.write_rate));
+                (*copies, *write_rate) =
+                    (*copies + 1, write_rate.saturating_add(rate.unwrap_or(0)));
             }
         };
-        (self.copying.iter()).for_each(|each| occupy(&mut busy, each));
+        // A copy to a broker that is down makes no progress, and must not hold up its own repair.
+        let is_running =
+            |each: &&Move| each.copiers.iter().all(|node| draft.image.is_active(*node));
+        (self.copying.iter().filter(is_running)).for_each(|each| occupy(&mut busy, each));
         let next = Vec::from_iter(self.waiting.drain(..MOVES_PER_TICK.min(self.waiting.len())));
         let mut postponed = Vec::new();
         for each in next {
@@ -149,6 +157,10 @@ impl Rebalancer {
                 occupy(&mut busy, &each);
                 self.copying.push(each);
             }
+        }
+        if postponed.len() == MOVES_PER_TICK {
+            // Those behind them may be for other brokers.
+            return self.waiting.extend(postponed);
         }
         (postponed.into_iter().rev()).for_each(|each| self.waiting.push_front(each));
     }

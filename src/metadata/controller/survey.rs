@@ -25,6 +25,8 @@ pub struct Proposal {
     /// Those that restore a replica come first.
     pub(super) moves: Vec<Move>,
     pub(super) problems: Vec<String>,
+    /// The brokers whose disks stay too full.
+    pub(super) full: Vec<NodeId>,
 }
 
 #[derive(Debug)]
@@ -118,6 +120,7 @@ impl Survey {
             available: self.available,
             moves,
             problems,
+            full: plan.full,
         }
     }
 

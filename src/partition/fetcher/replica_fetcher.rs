@@ -208,7 +208,8 @@ impl<E: Environment> ReplicaFetcher<E> {
         let change = |id| {
             let wanted = self.position(id).map(|(partition, position)| {
                 let most = config.replica_fetch_max_bytes as usize;
-                let throttle = partition.throttle(ThrottleSide::Follower);
+                let throttle =
+                    partition.throttle(ThrottleSide::Follower, partition.context.node_id());
                 let throttle = throttle.filter(|_| !partition.is_in_isr());
                 (position, throttle.map_or(most, |it| it.limit(most)) as i32)
             });
@@ -268,7 +269,7 @@ impl<E: Environment> ReplicaFetcher<E> {
         permit: Rc<Permit>,
     ) {
         let (id, env) = (partition.id, self.manager.env());
-        let throttle = || partition.throttle(ThrottleSide::Follower);
+        let throttle = || partition.throttle(ThrottleSide::Follower, partition.context.node_id());
         let result = match reply {
             Ok((reply, records)) => {
                 if let Some(throttle) = throttle() {
