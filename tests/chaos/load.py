@@ -75,7 +75,8 @@ def java_driver(source: Path = Path(__file__).parent / "drivers/Load.java") -> l
     """Compiles the driver if it has changed, and returns the command that runs it."""
     built = CLASSES / f"{source.stem}.class"
     if not built.exists() or built.stat().st_mtime < source.stat().st_mtime:
-        run("javac", "-proc:none", "-cp", f"{jars()}:{CLASSES}", "-d", CLASSES, source)
+        paths = ["-cp", f"{jars()}:{CLASSES}", "-sourcepath", source.parent, "-d", CLASSES]
+        run("javac", "-proc:none", *paths, source)
     return java(source.stem)
 
 
