@@ -1,11 +1,12 @@
 """Runs three brokers through faults under load, and checks that they kept every promise.
 
-The faults are shared between seven runs, each on a new cluster:
+The faults are shared between these runs, each on a new cluster:
   defaults       default settings
   unsynced       a topic that opts out of syncs, and so no power cut on all nodes at once
   grown          a single broker that grows to three under load
   disks          brokers with several directories, of which one fails
   rebalancing    four brokers, between which the controller moves replicas by itself
+  tiered         a topic that is mostly in an S3 server, which also fails
   transactions   exactly-once copiers, which are also killed, frozen and have requests delayed
   queue          the workers of a share group, which are also killed and frozen
 """
@@ -27,6 +28,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.system import Failure, now_ms
+from tiering.store import weed
 
 from . import faults
 from .disks import DISK_FAULTS, SHARED_FAULTS, DiskWriters
@@ -36,16 +38,18 @@ from .machine import make_switch
 from .pipeline import CLIENT_FAULTS, CarelessPipeline, Pipeline
 from .rebalancing import REBALANCING_FAULTS, RebalancedWriters
 from .stage import Options, Stage
+from .tiered import STORE_FAULTS, TIERED_FAULTS, TieredWriters
 from .workers import JAVA_WORKER, WORKER_FAULTS, CarelessQueue, Queue
 from .writers import UnsyncedWriters, Writers
 
 # The slowest comes first.
-RUNS = ["transactions", "queue", "disks", "rebalancing", "defaults", "unsynced", "grown"]
+RUNS = ["transactions", "queue", "tiered", "disks", "rebalancing", "defaults", "unsynced", "grown"]
 STAGES: dict[str, type[Stage]] = {
     "transactions": Pipeline,
     "queue": Queue,
     "disks": DiskWriters,
     "rebalancing": RebalancedWriters,
+    "tiered": TieredWriters,
     "careless-queue": CarelessQueue,
     "careless": CarelessPipeline,
     "unsynced": UnsyncedWriters,
@@ -70,7 +74,7 @@ def parse_arguments() -> argparse.Namespace:
     cores = len(os.sched_getaffinity(0))
     add("--jobs", type=int, default=cores, metavar="N", help="runs at a time (default: one a core)")
     every_fault = faults.BROKER_FAULTS + CLIENT_FAULTS + WORKER_FAULTS + DISK_FAULTS
-    kinds = [fault.__name__ for fault in every_fault + REBALANCING_FAULTS]
+    kinds = [fault.__name__ for fault in every_fault + REBALANCING_FAULTS + STORE_FAULTS]
     add("--only", choices=kinds, action="append", metavar="FAULT", help=", ".join(kinds))
     add(
         "--prove-checker",
@@ -100,7 +104,8 @@ def plan(arguments: argparse.Namespace) -> Iterator[tuple[str, list[Fault]]]:
     kinds = {"transactions": for_brokers + for_clients, "unsynced": for_unsynced}
     kinds["disks"] = wanted(DISK_FAULTS + SHARED_FAULTS)
     kinds["rebalancing"] = wanted(REBALANCING_FAULTS)
-    own_decks = {name: deck(kinds[name]) for name in ("disks", "rebalancing")}
+    kinds["tiered"] = wanted(TIERED_FAULTS)
+    own_decks = {name: deck(kinds[name]) for name in ("disks", "rebalancing", "tiered")}
     for_workers = wanted(WORKER_FAULTS)
     kinds["queue"], worker_deck = for_brokers + for_workers, deck(for_workers)
     runs = arguments.run or [name for name in RUNS if kinds.get(name, for_brokers)]
@@ -184,6 +189,8 @@ def perform_all(
     """In worker processes, since each run moves to a new network namespace."""
     java_driver()
     java_driver(JAVA_WORKER)
+    if "tiered" in dict(runs):
+        weed()
     with multiprocessing.get_context("fork").Pool(
         min(arguments.jobs, len(runs)), leave_signals_to_parent
     ) as pool:

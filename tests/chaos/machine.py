@@ -33,7 +33,7 @@ class Network:
         # The namespace lasts as long as this process, through the broker's restarts.
         holder = spawn(["unshare", "--net", "cat"])
         stack.callback(holder.communicate)
-        namespace = f"/proc/{holder.pid}/ns/net"
+        self.namespace = namespace = f"/proc/{holder.pid}/ns/net"
         wait_for("a namespace", lambda: not os.path.samefile(namespace, "/proc/self/ns/net"))
         self.enter = ["nsenter", f"--net={namespace}"]
         port = f"port{id}"

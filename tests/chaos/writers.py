@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from launcher.system import now_ms
 
 from .check import check_partition
-from .load import PARTITIONS, TOPIC, Driver, java_driver
+from .load import PARTITIONS, TOPIC, Driver, History, java_driver
 from .stage import Machine, Stage
 
 # Requests time out within a fault and are sent again. No record is ever given up.
@@ -79,8 +79,11 @@ class Writers(Stage):
         histories = [driver.history for driver in self.drivers]
         yield from (f"failed send: {h.name} {why}" for h in histories for why in h.failures)
         for partition in range(PARTITIONS):
-            found = check_partition(partition, self.stored(TOPIC, partition), histories)
+            found = self.check(partition, histories)
             yield from (f"{fault} (partition {partition})" for fault in found)
+
+    def check(self, partition: int, histories: list[History]) -> list[str]:
+        return check_partition(partition, self.stored(TOPIC, partition), histories)
 
 
 class UnsyncedWriters(Writers):
