@@ -35,6 +35,10 @@ impl Consumer {
 
     pub fn handle_alarm(&mut self, sim: &mut Sim, nodes: &[Node]) {
         let partition = self.partition;
+        // Each jump takes a place in the cache for seconds, which would hold up the last scan.
+        if sim.faults_are_over && sim.plan.tiering.is_some() {
+            return;
+        }
         if sim.rng.u8(..3) == 0 {
             self.next = (self.next + sim.rng.i64(-20..0)).max(Offset(0));
             self.follows_batch = false;

@@ -18,6 +18,7 @@ mod progress;
 mod quorum;
 mod records;
 mod sim;
+mod tiering;
 mod world;
 
 use std::ops::Range;
@@ -160,11 +161,38 @@ fn a_share_group_gets_every_record_until_it_is_settled() {
     }
 }
 
+fn run_tiered(load: Load, usual_count: u64, test: &str, rare: &[Step]) {
+    let scenario = Scenario {
+        is_tiered: true,
+        ..Scenario::of(load)
+    };
+    if let Some((progress, count)) = run_seeds(scenario, usual_count, test) {
+        for &step in Step::OF_TIERING.iter().filter(|it| !rare.contains(it)) {
+            assert!(progress.count(step) >= count / 2, "too little of {step:?}");
+        }
+    }
+}
+
+#[test]
+fn tiered_records_outlast_the_faults_of_the_store() {
+    let rare = [Step::RemoteAbortRead];
+    run_tiered(Load::Records, 20, "tiered_records", &rare);
+}
+
+#[test]
+fn tiered_transactions_stay_atomic() {
+    let rare = [Step::RemoteStartMoved, Step::RestartFromRemote];
+    run_tiered(Load::Coordinators, 4, "tiered_transactions", &rare);
+}
+
 #[test]
 fn a_seed_replays_exactly() {
     let seeds = (0..10).map(|seed| (seed, Load::Records));
     for (seed, load) in seeds.chain((0..3).map(|seed| (seed, Load::Coordinators))) {
-        let scenario = Scenario::of(load);
+        let scenario = Scenario {
+            is_tiered: (seed, load) == (9, Load::Records),
+            ..Scenario::of(load)
+        };
         // Some warnings are logged at most once in a real second.
         let traced = move || {
             let mut report = run(seed, scenario, None, true);
@@ -189,6 +217,14 @@ fn assert_noticed(load: Load, rule: SafetyRule, broken: &[Invariant]) {
             SafetyRule::RecordedHomes | SafetyRule::PeerBeforeRebuilding
         ),
         has_shard_moves: rule == SafetyRule::RequestsWaitForMove,
+        is_tiered: matches!(
+            rule,
+            SafetyRule::UploadBeforeDelete
+                | SafetyRule::UploadOnlyStable
+                | SafetyRule::VerifiedUploads
+                | SafetyRule::SweepOnlyObsolete
+                | SafetyRule::RemoteProducerState
+        ),
         ..Scenario::of(load)
     };
     let run = |seed, without, traced| run(seed, scenario, without, traced).verdict;
@@ -264,4 +300,10 @@ without_rule! {
 
     acknowledgements_that_are_answered_before_they_are_stored: StoredAcknowledgements, Queue => Queue;
     a_replaced_leader_that_goes_on_delivering: ShareLeaderFencing, Queue => Queue;
+
+    a_segment_that_is_deleted_before_its_upload: UploadBeforeDelete, Records => Retention;
+    the_upload_of_an_open_transaction: UploadOnlyStable, Coordinators => Atomicity | Tiering;
+    an_upload_that_is_not_read_back: VerifiedUploads, Records => Tiering;
+    the_removal_of_an_upload_that_is_then_recorded: SweepOnlyObsolete, Records => Tiering;
+    a_new_replica_that_does_not_know_the_producers: RemoteProducerState, Records => Order;
 }

@@ -8,6 +8,7 @@ use crate::coordinators::{self, TRANSACTIONS};
 use crate::directories::DirectoryFault;
 use crate::faults::Fault;
 use crate::node::Crash;
+use crate::tiering::TieringPlan;
 
 /// `broker.session.timeout.ms`.
 pub const SESSION_TIMEOUT_MS: i64 = 1_000;
@@ -33,6 +34,7 @@ pub struct Scenario {
     pub has_shard_moves: bool,
     /// Whether the controller rebalances by itself, and brokers are drained.
     pub is_rebalancing: bool,
+    pub is_tiered: bool,
 }
 
 impl Scenario {
@@ -43,6 +45,7 @@ impl Scenario {
             has_directories: false,
             has_shard_moves: false,
             is_rebalancing: false,
+            is_tiered: false,
         }
     }
 }
@@ -104,6 +107,7 @@ pub struct Plan {
     pub late_leases: u32,
     pub longest_fault_gap_ms: i64,
     pub faults: Vec<Fault>,
+    pub tiering: Option<TieringPlan>,
 }
 
 impl Plan {
@@ -115,6 +119,7 @@ impl Plan {
             has_directories,
             has_shard_moves,
             is_rebalancing,
+            is_tiered,
         }: Scenario,
     ) -> Self {
         use Regime::{Cached, Reckless, Synced};
@@ -168,8 +173,9 @@ impl Plan {
             late_leases: 0,
             longest_fault_gap_ms: pick(rng, &[500, 1_200, 2_000]),
             faults,
+            tiering: None,
         };
-        if has_directories {
+        if has_directories || is_tiered && load == Load::Records && rng.u8(..5) == 0 {
             plan.add_directories(rng);
         }
         if has_shard_moves && load == Load::Records && rng.u8(..8) == 0 {
@@ -193,6 +199,9 @@ impl Plan {
             plan.faults.retain(|it| !it.damages_files());
             plan.faults.push(Fault::Crash(Crash::Kill));
             plan.late_leases = pick(rng, &[0, 0, 1000]);
+        }
+        if is_tiered {
+            plan.add_tiering(rng, focus);
         }
         plan
     }
@@ -300,9 +309,10 @@ impl Plan {
         self.cleanup.is_retention() || self.max_producers < usize::MAX
     }
 
-    /// The same, for any reason.
+    /// The same, for any reason. A retry cannot be compared with a batch that has left the local log.
     pub fn may_forget_producers(&self) -> bool {
         self.may_forget_producers_early()
+            || self.tiering.is_some()
             || self.regime == Regime::Reckless
             || self.faults.contains(&Fault::DeleteRecords)
     }

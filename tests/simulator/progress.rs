@@ -4,8 +4,8 @@ use std::fmt;
 use std::ops::AddAssign;
 
 macro_rules! steps {
-    (records: $($record:ident)*; coordinators: $($coordinator:ident)*; directories: $($directory:ident)*; queues: $($queue:ident)*; shards: $($shard:ident)*; rebalancing: $($rebalancing:ident)*;) => {
-        #[derive(Clone, Copy, Debug)]
+    (records: $($record:ident)*; coordinators: $($coordinator:ident)*; directories: $($directory:ident)*; queues: $($queue:ident)*; shards: $($shard:ident)*; rebalancing: $($rebalancing:ident)*; tiering: $($tiering:ident)*;) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Step {
             $($record,)*
             $($coordinator,)*
@@ -13,6 +13,7 @@ macro_rules! steps {
             $($queue,)*
             $($shard,)*
             $($rebalancing,)*
+            $($tiering,)*
         }
 
         impl Step {
@@ -22,7 +23,8 @@ macro_rules! steps {
             pub const OF_QUEUES: &[Self] = &[$(Self::$queue),*];
             pub const OF_REBALANCING: &[Self] = &[$(Self::$rebalancing),*];
             pub const OF_SHARDS: &[Self] = &[$(Self::$shard),*];
-            const ALL: &[Self] = &[$(Self::$record,)* $(Self::$coordinator,)* $(Self::$directory,)* $(Self::$queue,)* $(Self::$shard,)* $(Self::$rebalancing),*];
+            const ALL: &[Self] = &[$(Self::$record,)* $(Self::$coordinator,)* $(Self::$directory,)* $(Self::$queue,)* $(Self::$shard,)* $(Self::$rebalancing,)* $(Self::$tiering),*];
+            pub const OF_TIERING: &[Self] = &[$(Self::$tiering),*];
         }
     };
 }
@@ -45,6 +47,8 @@ steps! {
         MovedToShard ShardMoveCalledOff CrashInsideShardMove;
     rebalancing:
         BalancingStarted RestorationStarted LeaderDrained;
+    tiering:
+        Uploaded RemoteStartMoved RemoteRead RemoteAbortRead RemoteSearch RestartFromRemote StoreFailed StoreLied;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -20,6 +20,7 @@ use crate::oracle::Checked;
 use crate::plan::Load;
 use crate::progress::Step;
 use crate::sim::{Event, Sim, node_at, place_of, trace};
+use crate::tiering::check_catalogue;
 
 const VOTERS: usize = 3;
 /// The topics of a run, in the order of their creation. Only runs with coordinators have all.
@@ -275,7 +276,7 @@ impl Quorum {
                 sim.oracle.partitions[index].check_electable()?;
             }
         }
-        Ok(())
+        check_catalogue(sim, &self.image)
     }
 
     fn publish(&mut self, sim: &Sim, records: &[Record]) {
@@ -288,8 +289,9 @@ impl Quorum {
             return;
         }
         for topic in self.image.topics() {
+            let tiering = sim.plan.tiering.as_ref().filter(|_| topic.config.is_tiered);
             let config = TopicConfig {
-                segment_bytes: sim.plan.segment_bytes,
+                segment_bytes: tiering.map_or(sim.plan.segment_bytes, |it| it.segment_bytes),
                 index_interval_bytes: 300,
                 max_producer_ids_per_partition: sim.plan.max_producers,
                 ..TopicConfig::clone(&topic.config)

@@ -12,6 +12,7 @@ use crate::message::{Message, Party};
 use crate::oracle::Oracle;
 use crate::plan::Plan;
 use crate::progress::Progress;
+use crate::tiering::{StoreState, TieringEvent};
 
 pub const MOST_NODES: usize = 5;
 /// The true time at which a run starts, in milliseconds since 1970.
@@ -49,6 +50,7 @@ pub enum Event {
     Undrain,
     /// Time to see whether the cluster has come back.
     Inspection,
+    Tiering(TieringEvent),
 }
 
 pub struct Sim {
@@ -60,6 +62,7 @@ pub struct Sim {
     /// The cluster has come back, and is looked at for the last time.
     pub is_at_rest: bool,
     pub oracle: Oracle,
+    pub store: StoreState,
     pub progress: Progress,
     pub trace: Option<Vec<String>>,
     /// The node that runs the controller now.
@@ -83,6 +86,7 @@ impl Sim {
             rng,
             faults_are_over: false,
             is_at_rest: false,
+            store: StoreState::default(),
             progress: Progress::default(),
             trace: traced.then(Vec::new),
             controller: None,

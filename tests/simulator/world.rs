@@ -25,6 +25,7 @@ use crate::producer::Producer;
 use crate::progress::Progress;
 use crate::quorum::{Quorum, TOPICS, partition_id};
 use crate::sim::{Event, Sim, node_at, place_of, trace};
+use crate::tiering;
 
 /// How long the faults go on.
 const FAULTS_MS: i64 = 9_000;
@@ -102,6 +103,7 @@ fn config_of(plan: &Plan, node: NodeId) -> Arc<BrokerConfig> {
             ..Layers::NONE
         });
     }
+    plan.tiering.iter().for_each(|it| it.configure(&mut config));
     Arc::new(config)
 }
 
@@ -196,6 +198,7 @@ impl World {
             let sim = &mut *shared.borrow_mut();
             sim.oracle.check_false_alarms()?;
             sim.oracle.check_availability()?;
+            sim.oracle.violation.take().map_or(Ok(()), Err)?;
             (sim.oracle.deliveries.iter()).try_for_each(|it| it.check())?;
             if (sim.controller).is_some_and(|it| self.nodes[place_of(it)].process.is_none()) {
                 self.quorum.depose(sim);
@@ -263,6 +266,7 @@ impl World {
                 }
             }
             Event::Inspection => self.inspect(sim)?,
+            Event::Tiering(event) => self.handle_tiering(sim, event)?,
         }
         Ok(())
     }
@@ -364,6 +368,9 @@ impl World {
                     ensure!(has_time, Liveness, "{unfinished}");
                 } else if let Some((_, index)) = self.replicas(sim).into_iter().find(is_open) {
                     ensure!(has_time, NoHanging, "a transaction stays open in t-{index}");
+                } else if let Some(unfinished) = self.find_unfinished_tiering(sim) {
+                    self.extra_ms = self.extra_ms.max(tiering::CATCH_UP_MS);
+                    ensure!(has_time, Liveness, "{unfinished}");
                 } else {
                     self.finish(sim)?;
                 }
@@ -374,11 +381,17 @@ impl World {
     }
 
     fn create_topics(&mut self, sim: &mut Sim) {
+        if sim.plan.tiering.is_some() {
+            self.administer(sim, Command::FinalizeFormat);
+        }
         let plan = &sim.plan;
         let topic = |name: &str, partitions: usize, cleanup| {
             let mut configs = vec![("min.insync.replicas", plan.min_isr.to_string())];
             if plan.regime != Regime::Synced {
                 configs.push(("flush.messages", i64::MAX.to_string()));
+            }
+            if let Some(tiering) = plan.tiering.as_ref().filter(|_| name == TOPICS[0]) {
+                configs.extend(tiering.topic_configs());
             }
             match cleanup {
                 Cleanup::None => {}
@@ -399,6 +412,7 @@ impl World {
                 partitions: partitions as i32,
                 replication_factor: plan.replicas as i16,
                 assignments: Vec::new(),
+                restored: Vec::new(),
                 configs: (configs
                     .into_iter()
                     .map(|(key, value)| (key.into(), Some(value))))
@@ -448,6 +462,7 @@ impl World {
 
     fn begin_faults(&mut self, sim: &mut Sim) {
         self.phase = Phase::Faults;
+        tiering::begin(sim);
         if sim.plan.load == Load::Coordinators {
             self.clients = Clients::new(sim);
             sim.schedule(sim.now_ms + AUDIT_MS, Event::Audit);
@@ -572,6 +587,6 @@ impl World {
                 audit::audit(sim, node, partition)?;
             }
         }
-        Ok(())
+        tiering::check_at_rest(sim)
     }
 }

@@ -22,7 +22,7 @@ use hayase::runtime::{Permit, Semaphore, oneshot};
 use hayase::storage::sim::SimDisk;
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 
-use super::{Manager, Process};
+use super::{Manager, Process, SimStore};
 use crate::coordinators::{self, Call};
 use crate::message::{Message, Party, Position, Request, Response};
 use crate::progress::Step;
@@ -33,6 +33,7 @@ pub struct SimEnvironment {
     process: Weak<Process>,
     manager_index: usize,
     published: RefCell<Option<Arc<ClusterImage>>>,
+    store: Option<SimStore>,
 }
 
 pub struct PeerConnection {
@@ -51,6 +52,7 @@ impl SimEnvironment {
             process: Rc::downgrade(process),
             manager_index,
             published: RefCell::default(),
+            store: SimStore::new(process),
         }
     }
 
@@ -71,11 +73,7 @@ impl Environment for SimEnvironment {
     /// A connection and a partition.
     type FetchWaker = (u64, PartitionId);
     type Peer = PeerConnection;
-    type Store = hayase::remote::Bucket;
-
-    fn store(&self) -> Option<&Self::Store> {
-        None
-    }
+    type Store = SimStore;
 
     fn log_disk(&self, index: usize) -> SimDisk {
         match self.process().machine.directories.get(index) {
@@ -86,6 +84,10 @@ impl Environment for SimEnvironment {
 
     fn disk(&self) -> SimDisk {
         self.process().machine.disk.clone()
+    }
+
+    fn store(&self) -> Option<&SimStore> {
+        self.store.as_ref()
     }
 
     fn now(&self) -> Time {

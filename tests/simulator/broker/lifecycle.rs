@@ -7,7 +7,9 @@ use fastrand::Rng;
 use futures_lite::FutureExt;
 use hayase::clock::UPDATE_INTERVAL_MS;
 use hayase::metadata::{Command, ImageVersion, Outcome, RegistrationRequest};
-use hayase::partition::{self, CloseOutcome, CommandError, ManagerConfig, ReplicaManager};
+use hayase::partition::{
+    self, CloseOutcome, CommandError, ManagerConfig, ReplicaManager, TieringLimits,
+};
 use hayase::protocol::ErrorCode;
 use hayase::runtime::Disk;
 use hayase::storage::data_dir::LogDirInfo;
@@ -56,6 +58,7 @@ impl Process {
             awaited: Default::default(),
             connections: Default::default(),
             fetch_sessions: Default::default(),
+            is_scanning: Default::default(),
             has_started_without: Default::default(),
             disk_operations_in_flight: Default::default(),
         });
@@ -124,6 +127,8 @@ impl Process {
                 problem: None,
             });
         }
+        let tiering = (self.machine.sim.borrow().plan.tiering.as_ref())
+            .map_or(TieringLimits::new(1, 1, 1), |it| it.limits);
         let manager = |index| {
             let config = ManagerConfig {
                 broker: self.machine.config.clone(),
@@ -133,7 +138,6 @@ impl Process {
                 index,
                 count: self.manager_count,
                 compaction_bytes: 4096,
-                tiering: hayase::partition::TieringLimits::new(4096, 4096, 8),
                 journal: JournalLimits {
                     max_append_bytes: 300,
                     max_deferred_bytes: 200,
@@ -146,6 +150,7 @@ impl Process {
                     max_files: 4,
                     reclaim_bytes_per_log: 1000,
                 },
+                tiering,
                 shared: Arc::clone(&shared),
             };
             ReplicaManager::new(SimEnvironment::new(self, index), config, image.clone())

@@ -7,7 +7,9 @@ mod fetch;
 mod lifecycle;
 mod moves;
 mod requests;
+mod scan;
 mod shares;
+mod store;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
@@ -24,6 +26,7 @@ use hayase::storage::sim::SimDisk;
 
 use self::environment::SimEnvironment;
 pub use self::lifecycle::{Exit, HEARTBEAT_MS};
+pub use self::store::SimStore;
 use crate::clocks::Clocks;
 use crate::directories::Directory;
 use crate::executor::Executor;
@@ -70,6 +73,8 @@ pub struct Process {
     awaited: RefCell<BTreeMap<u64, Sender<Rc<Response>>>>,
     connections: requests::Connections,
     fetch_sessions: fetch::Sessions,
+    /// By tiered partition.
+    is_scanning: [Cell<bool>; 2],
     /// The directories that were offline when it had opened its logs.
     pub has_started_without: RefCell<Vec<usize>>,
     pub disk_operations_in_flight: Cell<usize>,

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use hayase::partition::{
-    self, AppendOptions, FetchLimits, Locality, PartitionFetch, PendingAcks, RequestKind, TopicKey,
-    WatchedFetch,
+    self, AppendOptions, FetchLimits, Locality, PartitionFetch, PartitionRead, PendingAcks,
+    RequestKind, TopicKey, WatchedFetch,
 };
 use hayase::protocol::{ErrorCode, LeaderEpoch, Offset};
 use hayase::runtime::DiskFile;
+use hayase::storage::sim::SimFile;
 
 use super::Process;
 use crate::message::{Party, Request, Response};
@@ -151,15 +152,30 @@ impl Process {
     /// A position outside the log is moved to its nearest end, as a consumer would reset it.
     async fn consume(&self, partition: usize, from: Offset) -> Option<(Offset, Bytes)> {
         let id = partition_id(partition);
-        let manager = self.route(id, RequestKind::Fetch).await;
-        let log = manager.partition(id)?.log().ok()?;
+        let replica = self.route(id, RequestKind::Fetch).await.partition(id)?;
+        let log = replica.log().ok()?;
+        let offset = from.min(log.log_end()).max(replica.log_start(&log));
+        let range = self.read(partition, offset, 1_000, false).await?.range?;
+        let records = range.file.read_at(range.position, range.length).await;
+        Some((offset, records.ok()?))
+    }
+
+    /// A consumer's fetch that does not wait.
+    pub(super) async fn read(
+        &self,
+        partition: usize,
+        offset: Offset,
+        max_bytes: usize,
+        read_committed: bool,
+    ) -> Option<PartitionRead<SimFile>> {
+        let id = partition_id(partition);
         let fetch = PartitionFetch {
-            offset: from.clamp(log.log_start(), log.log_end()),
-            max_bytes: 1_000,
+            offset,
+            max_bytes,
             current_leader_epoch: LeaderEpoch(-1),
             last_fetched_epoch: LeaderEpoch(-1),
             log_start: Offset(-1),
-            read_committed: false,
+            read_committed,
             locality: Locality::Leader,
         };
         let limits = FetchLimits {
@@ -172,10 +188,9 @@ impl Process {
             fetch,
             waker: (0, id),
         };
+        let manager = self.route(id, RequestKind::Fetch).await;
         let reads = manager.read_partitions(vec![watched], limits, None);
-        let range = reads.await.pop()?.ok()?.range?;
-        let records = range.file.read_at(range.position, range.length).await;
-        Some((fetch.offset, records.ok()?))
+        reads.await.pop()?.ok()
     }
 
     pub fn delete_records(&self, partition: usize, offset: Offset) {

@@ -127,29 +127,42 @@ pub fn audit(sim: &mut Sim, node: &Node, partition: usize) -> Checked {
     Ok(())
 }
 
-/// Filters as clients do, by the list of aborted transactions that comes with each fetch. `None` while
-/// the log is being truncated.
+/// `None` while the log is being truncated, and once it has lost its first records to the remote store.
 fn read_committed(log: &Log<SimDisk>, stable: Offset) -> Option<Vec<Value>> {
     let (mut next, mut shown) = (Offset(0), Vec::new());
     while let Some((range, aborted)) =
         poll_once(log.read_committed(next..stable, 700, true))?.ok()?
     {
         let bytes = poll_once(range.file.read_at(range.position, range.length))?.ok()?;
-        let (mut aborted, mut hidden) = (aborted.into_iter().peekable(), Vec::new());
-        for batch in Batches::new(&bytes).map(Result::unwrap) {
-            let (id, offset) = (batch.header.producer_id, batch.header.base_offset);
-            while let Some(begun) = aborted.next_if(|it| it.first_offset <= offset) {
-                hidden.push(begun.producer_id);
-            }
-            match Marker::read(&batch) {
-                Some(marker) => hidden.retain(|it| marker.commit || *it != id),
-                None if hidden.contains(&id) => {}
-                None => records::decode(&batch, next, |_, it| shown.push(it.value)),
-            }
-            next = batch.header.last_offset() + 1;
-        }
+        let aborted = (aborted.iter()).map(|it| (it.first_offset.0, it.producer_id.0));
+        next = show_committed(&bytes, aborted.collect(), next, &mut shown);
     }
     Some(shown)
+}
+
+/// Filters one fetch as clients do. `aborted` has the first offset and the producer of each aborted
+/// transaction that came with it. Gives the offset to fetch next.
+pub fn show_committed(
+    bytes: &[u8],
+    mut aborted: Vec<(i64, i64)>,
+    mut next: Offset,
+    shown: &mut Vec<Value>,
+) -> Offset {
+    aborted.sort_unstable();
+    let (mut aborted, mut hidden) = (aborted.into_iter().peekable(), Vec::new());
+    for batch in Batches::new(bytes).map(Result::unwrap) {
+        let (id, offset) = (batch.header.producer_id.0, batch.header.base_offset.0);
+        while let Some((_, producer)) = aborted.next_if(|it| it.0 <= offset) {
+            hidden.push(producer);
+        }
+        match Marker::read(&batch) {
+            Some(marker) => hidden.retain(|it| marker.commit || *it != id),
+            None if hidden.contains(&id) => {}
+            None => records::decode(&batch, next, |_, it| shown.push(it.value)),
+        }
+        next = batch.header.last_offset() + 1;
+    }
+    next
 }
 
 fn offset_states(sim: &Sim, node: &Node) -> Option<Vec<OffsetState>> {

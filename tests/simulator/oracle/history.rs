@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use hayase::metadata::PartitionState;
-use hayase::protocol::{LeaderEpoch, NodeId, Offset};
+use hayase::metadata::{PartitionState, RemoteLog};
+use hayase::protocol::{LeaderEpoch, NodeId, Offset, ProducerId};
+use hayase::storage::Log;
+use hayase::storage::sim::SimDisk;
 
 use super::{Checked, ensure};
 use crate::coordinators::TRANSACTIONS;
@@ -93,8 +95,12 @@ pub struct History {
     unchecked_acks: Vec<(Offset, Value)>,
     /// Records below this were deleted on request, or were beyond `retention.bytes`.
     pub deletable_below: Offset,
-    /// The highest log start of any replica.
+    /// The highest local log start of any replica.
     pub highest_start: Offset,
+    /// A new replica need not know the producers of the records below this.
+    pub may_forget_below: Offset,
+    /// The newest that the quorum has committed.
+    pub remote: RemoteLog,
 }
 
 impl History {
@@ -118,6 +124,8 @@ impl History {
             unchecked_acks: Vec::new(),
             deletable_below: Offset(0),
             highest_start: Offset(0),
+            may_forget_below: Offset(0),
+            remote: RemoteLog::default(),
         }
     }
 
@@ -129,6 +137,10 @@ impl History {
         Offset(self.committed.len() as i64)
     }
 
+    pub fn committed(&self, offset: Offset) -> Option<Entry> {
+        self.committed.get(offset.0 as usize).copied()
+    }
+
     pub fn is_current(&self, epoch: LeaderEpoch) -> bool {
         (self.state.as_ref()).is_some_and(|state| state.leader_epoch == epoch)
     }
@@ -136,7 +148,7 @@ impl History {
     /// Damage to deleted records is never mended, and can still keep a log from opening.
     pub fn has_hidden_damage(&self, node: NodeId) -> bool {
         let flipped_at = self.mirrors[place_of(node)].flipped_at;
-        flipped_at.is_some_and(|offset| offset < self.deletable_below)
+        flipped_at.is_some_and(|offset| offset < self.deletable_below.max(self.remote.end))
     }
 
     pub fn note_lost_folder(&mut self, node: NodeId) {
@@ -236,8 +248,27 @@ impl History {
                 .map(|it| it.value.producer),
         );
         self.forgotten.contains(&producer)
-            || (known.last_offset as i64) < self.highest_start.0
+            || (known.last_offset as i64) < self.may_forget_below.0
             || writers.len() > self.max_producers
+    }
+
+    /// A replica that could be elected must be able to tell each producer's retries, also if it has
+    /// never had that producer's records.
+    pub fn check_producers(&self, node: NodeId, log: &Log<SimDisk>) -> Checked {
+        let is_electable = self.mirrors[place_of(node)].is_current
+            && self.max_producers == usize::MAX
+            && (self.state.as_ref()).is_some_and(|it| it.isr.contains(&node));
+        for (&producer, &known) in self.producers.iter().filter(|_| is_electable) {
+            ensure!(
+                log.knows_producer(ProducerId(producer.into()))
+                    || self.may_have_forgotten(producer, known),
+                Order,
+                "n{node} can lead t-{} and does not know producer {producer}, which wrote offset {}",
+                self.index,
+                known.last_offset
+            );
+        }
+        Ok(())
     }
 
     /// Call when a leader's log has grown.
@@ -246,9 +277,11 @@ impl History {
             return;
         };
         let mut kept_bytes = 0;
-        let mut entries = self.mirrors[place_of(leader)].entries.iter();
-        let last_needed = entries.rposition(|entry| {
-            kept_bytes += entry.map_or(0, |it| it.size_bytes);
+        let mut entries = self.mirrors[place_of(leader)].entries.iter().enumerate();
+        let last_needed = entries.rposition(|(offset, entry)| {
+            let offset = Offset(offset as i64);
+            let remote = self.committed(offset).filter(|_| offset < self.remote.end);
+            kept_bytes += entry.or(remote).map_or(0, |it| it.size_bytes);
             kept_bytes >= limit
         });
         self.deletable_below = self

@@ -46,6 +46,8 @@ pub enum Invariant {
     Queue,
     /// Where nothing else goes wrong, no request fails while its replica moves between shards.
     Availability,
+    /// The catalogue lists only what the store has and was committed, and readers get exactly that.
+    Tiering,
     NoPanic,
 }
 
@@ -81,6 +83,8 @@ pub struct Oracle {
     /// A node that has found damage although its files were left alone.
     false_alarm: Option<NodeId>,
     pub failed_by_move: Option<(NodeId, ErrorCode)>,
+    /// Found by a task, which has no caller to return it to.
+    pub violation: Option<Violation>,
 }
 
 impl Oracle {
@@ -95,6 +99,7 @@ impl Oracle {
             was_unassigned: Default::default(),
             false_alarm: None,
             failed_by_move: None,
+            violation: None,
         }
     }
 

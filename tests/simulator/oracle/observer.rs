@@ -234,14 +234,24 @@ impl Observer {
         let (node, partition, start) = (self.node, self.partition, removed.end);
         let (isolated_ms, is_punctual) = (sim.isolated_ms(node), sim.plan.is_punctual());
         let history = &mut sim.oracle.partitions[partition];
-        history.check_removed(node, removed, sim.now_ms)?;
+        let is_uploaded = start <= history.remote.end;
+        if !is_uploaded {
+            let removed = removed.start.max(history.remote.end)..start;
+            history.check_removed(node, removed, sim.now_ms)?;
+            history.may_forget_below = history.may_forget_below.max(start);
+        } else if start > history.remote.start.max(removed.start)
+            && !is_opening
+            && history.mirror(node).entries[start.0 as usize - 1].is_none()
+        {
+            sim.progress.note(Step::RestartFromRemote);
+        }
         let is_highest = start > history.highest_start;
         if is_highest {
             history.highest_start = start;
             sim.progress.note(Step::LogStartMoved);
         }
         // A crash may have cut the leader's own deletion short, and compaction can empty a segment.
-        if is_opening || !sim.plan.cleanup_of(partition).is_retention() {
+        if is_opening || is_uploaded || !sim.plan.cleanup_of(partition).is_retention() {
             return Ok(());
         }
         ensure!(
