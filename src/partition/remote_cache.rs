@@ -58,6 +58,8 @@ pub(super) struct RemoteUpkeep {
     /// The remote log's start when it was last swept.
     pub swept_below: Cell<Offset>,
     pub described: RefCell<Option<PartitionDescription>>,
+    /// When the above are forgotten, so that the store is looked at again. On the monotonic clock.
+    pub recheck_ms: Cell<i64>,
 }
 
 /// What a reader needs of a remote segment before its chunks.

@@ -104,12 +104,16 @@ impl PartitionFolder {
         store.remove_folder(&self.of_upload(name)).await
     }
 
+    /// Writes the description unless the store has it, and reads it back.
     pub async fn describe(
         &self,
         store: &impl Store,
         description: &PartitionDescription,
     ) -> Result<(), RemoteError> {
         let key = format!("{}/{DESCRIPTION}", self.path());
+        if self.description(store).await.as_ref() == Ok(description) {
+            return Ok(());
+        }
         put_json(store, &key, description).await
     }
 

@@ -29,6 +29,8 @@ const MAX_UPLOADS: usize = 8;
 const MAX_PARTS_IN_FLIGHT: usize = 4;
 /// Beside those in flight, an upload holds one part that waits and one that is being read.
 const SPARE_PARTS: usize = 2;
+/// How many task intervals pass between two checks of a partition's folder: an hour by default.
+const RECHECK_INTERVALS: i64 = 120;
 const CACHE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) fn start<E: Environment>(manager: &Rc<ReplicaManager<E>>) {
@@ -144,12 +146,26 @@ async fn run_round<E: Environment>(partition: &Rc<Partition<E>>, log: &Log<E::Di
     };
     // Between two uploads all else gets its turn, since a busy partition may never run out of them.
     loop {
+        recheck_if_due(partition);
         let mut has_uploaded = false;
         report(round.advance().await.map(|it| has_uploaded = it));
         report(round.sweep().await);
         if !has_uploaded {
             return;
         }
+    }
+}
+
+/// A request that has failed may take effect later, and a replaced leader may still be writing. Either
+/// can leave an object behind the last sweep, or bring back an old description.
+fn recheck_if_due<E: Environment>(partition: &Partition<E>) {
+    let (upkeep, now_ms) = (upkeep(partition), partition.env().steady_ms());
+    if now_ms >= upkeep.recheck_ms.get() {
+        let interval_ms = partition.context.config.broker.remote_task_interval_ms as i64;
+        let wait_ms = interval_ms.saturating_mul(RECHECK_INTERVALS);
+        upkeep.recheck_ms.set(now_ms.saturating_add(wait_ms));
+        upkeep.swept_in.take();
+        upkeep.described.take();
     }
 }
 
