@@ -129,7 +129,7 @@ def faults(site: Site) -> str:
     cluster = Deployment(site, "node", 3)
     cluster.create_topic(TOPIC, PARTITIONS, *TOPIC_SETTINGS, "segment.ms=2000")
     settings = ["group.id=live", "auto.offset.reset=earliest"]
-    live = Driver("java", java_driver(), cluster.bootstrap, site.home, 100, settings)
+    live = Driver("java", java_driver(), cluster.bootstrap, site.home, 250, settings)
     site.stack.callback(live.kill)
     cluster.wait_for("the first read", lambda: all(live.poll().reads))
     began_ms, topic = now_ms(), Topic.create(cluster, "events")
