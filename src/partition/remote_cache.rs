@@ -92,7 +92,9 @@ impl<T: Clone> Entry<T> {
     }
 }
 
-pub(super) struct Entries<K, T>(RefCell<FixedMap<(PartitionId, K), Rc<Entry<T>>>>);
+type ByKey<K, T> = FixedMap<(PartitionId, K), Rc<Entry<T>>>;
+
+pub(super) struct Entries<K, T>(RefCell<ByKey<K, T>>);
 
 impl<K: Eq + Hash, T: Clone> Entries<K, T> {
     fn new() -> Self {

@@ -31,7 +31,7 @@ impl Draft {
         if is_tiered {
             self.check_may_tier(&new.name)?;
         }
-        if !new.restored.is_empty() && !(is_tiered && new.restored.len() <= new.size()) {
+        if new.restored.len() > if is_tiered { new.size() } else { 0 } {
             let problem = "A restored topic must be tiered, and have all its partitions.";
             return Err(Refusal::new(ErrorCode::InvalidConfig, problem));
         }
