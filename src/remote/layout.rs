@@ -104,7 +104,7 @@ impl PartitionFolder {
         store.remove_folder(&self.of_upload(name)).await
     }
 
-    /// Writes the description unless the store has it, and reads it back.
+    /// Writes the description unless the store has it.
     pub async fn describe(
         &self,
         store: &impl Store,

@@ -216,7 +216,6 @@ fn assert_noticed(load: Load, rule: SafetyRule, broken: &[Invariant]) {
             rule,
             SafetyRule::RecordedHomes | SafetyRule::PeerBeforeRebuilding
         ),
-        has_shard_moves: rule == SafetyRule::RequestsWaitForMove,
         is_tiered: matches!(
             rule,
             SafetyRule::UploadBeforeDelete
@@ -225,13 +224,19 @@ fn assert_noticed(load: Load, rule: SafetyRule, broken: &[Invariant]) {
                 | SafetyRule::SweepOnlyObsolete
                 | SafetyRule::RemoteProducerState
         ),
+        has_shard_moves: rule == SafetyRule::RequestsWaitForMove,
         ..Scenario::of(load)
     };
     let run = |seed, without, traced| run(seed, scenario, without, traced).verdict;
     let harms = |violation: Violation| broken.contains(&violation.invariant);
     let breaks = |&seed: &u64| run(seed, Some(rule), false).is_err_and(harms);
     // The last seed that showed a rare case saves minutes, for as long as it still does.
-    let known = (rule == SafetyRule::RefetchAboveHighWatermark).then_some(3108);
+    let known = match rule {
+        SafetyRule::RefetchAboveHighWatermark => Some(3108),
+        SafetyRule::SweepOnlyObsolete => Some(25),
+        SafetyRule::RemoteProducerState => Some(10),
+        _ => None,
+    };
     let seed = (known.into_iter().chain(0..5_000).find(breaks)).expect("no seed notices");
     let verdict = run(seed, Some(rule), true);
     println!("{rule:?}, seed {seed}: {verdict:?}");

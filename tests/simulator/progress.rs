@@ -21,10 +21,10 @@ macro_rules! steps {
             pub const OF_COORDINATORS: &[Self] = &[$(Self::$coordinator),*];
             pub const OF_DIRECTORIES: &[Self] = &[$(Self::$directory),*];
             pub const OF_QUEUES: &[Self] = &[$(Self::$queue),*];
+            pub const OF_TIERING: &[Self] = &[$(Self::$tiering),*];
             pub const OF_REBALANCING: &[Self] = &[$(Self::$rebalancing),*];
             pub const OF_SHARDS: &[Self] = &[$(Self::$shard),*];
             const ALL: &[Self] = &[$(Self::$record,)* $(Self::$coordinator,)* $(Self::$directory,)* $(Self::$queue,)* $(Self::$shard,)* $(Self::$rebalancing,)* $(Self::$tiering),*];
-            pub const OF_TIERING: &[Self] = &[$(Self::$tiering),*];
         }
     };
 }

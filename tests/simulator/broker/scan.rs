@@ -29,7 +29,10 @@ impl Process {
         if leads && !self.is_scanning[partition].replace(true) {
             let process = self.clone();
             self.executor.spawn(async move {
-                process.search_by_time(partition).await;
+                // Its chunk keeps a place in the cache for seconds, which would hold up the last scan.
+                if !process.machine.sim.borrow().faults_are_over {
+                    process.search_by_time(partition).await;
+                }
                 process.scan(partition).await;
                 process.is_scanning[partition].set(false);
             });

@@ -86,9 +86,14 @@ impl Plan {
         if let Some(rule) = focus {
             (self.regime, self.cleanup) = (Regime::Synced, Cleanup::None);
             (self.nodes, self.replicas, self.min_isr) = (4, 3, 2);
-            self.max_producers = usize::MAX;
+            (self.max_producers, self.delayed) = (usize::MAX, 60);
+            faults = match rule {
+                SafetyRule::VerifiedUploads => vec![StoreFault::ChangesWrites],
+                SafetyRule::SweepOnlyObsolete => vec![StoreFault::ChangesReads],
+                _ => faults,
+            };
             self.faults = match rule {
-                SafetyRule::SweepOnlyObsolete => vec![Fault::Reassign, Fault::LagMetadata],
+                SafetyRule::SweepOnlyObsolete => vec![Fault::DeposeController],
                 _ => vec![Fault::Reassign, Fault::Split, Fault::Crash(Crash::Kill)],
             };
         }
@@ -105,6 +110,7 @@ impl Plan {
             },
             faults,
         });
+        self.has_shard_moves |= focus.is_none() && rng.u8(..4) == 0;
     }
 
     pub fn tiered_partitions(&self) -> Range<usize> {
