@@ -135,7 +135,7 @@ impl<E: Environment> ReplicaTask<E> {
                 } else {
                     loss
                 };
-                Box::pin(report_log_failure(partition, loss)).await;
+                self.report(loss).await;
             }
             partition.set_lifecycle(Lifecycle::Offline(None));
             let is_placed = partition.location.dir.get().is_some();
@@ -172,20 +172,23 @@ impl<E: Environment> ReplicaTask<E> {
         Loss::Holes
     }
 
+    /// While the replica is `Loading` the broker stays fenced, so it cannot be elected before the
+    /// controller has the report. An only replica has no rival, and need not hold up the start.
+    async fn report(&self, loss: Loss) -> bool {
+        if !self.partition.is_replicated() {
+            self.partition.set_lifecycle(Lifecycle::Offline(None));
+        }
+        Box::pin(report_log_failure(&self.partition, loss)).await
+    }
+
     /// Returns when the log is worth opening again, or the replica is stopping.
     async fn go_offline(&mut self, loss: Loss) {
         let partition = &self.partition;
-        // While it is `Loading` the broker stays fenced, so the replica cannot be elected before the
-        // controller has the report. An only replica has no rival, and need not hold up the start.
-        if !partition.is_replicated() {
-            partition.set_lifecycle(Lifecycle::Offline(None));
-        }
         let is_counted_on = partition.is_in_isr_or_elr();
         // Outside the ISR too, the report must come before the log shrinks. It raises the leader
         // epoch, so that a proposal to add this replica can no longer be committed.
         let must_report = std::mem::take(&mut self.may_have_fetched) || is_counted_on;
-        let is_reported =
-            must_report && report_log_failure(partition, loss).await || !is_counted_on;
+        let is_reported = must_report && self.report(loss).await || !is_counted_on;
         partition.set_lifecycle(Lifecycle::Offline(None));
         // No election counts on this log, so it need not cost the others their clean shutdown.
         if self.outcome == CloseOutcome::NeedsRecovery && (is_reported || is_only_copy(partition)) {
