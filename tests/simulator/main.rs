@@ -208,6 +208,31 @@ fn a_seed_replays_exactly() {
     }
 }
 
+/// The last seed that showed the need for a rule. It saves the search, for as long as it still does.
+fn known_seed(rule: SafetyRule) -> Option<u64> {
+    Some(match rule {
+        SafetyRule::RefetchAboveHighWatermark => 3108,
+        SafetyRule::JournalAfterFsync => 492,
+        SafetyRule::SyncedOffsets => 186,
+        SafetyRule::EpochCheckOnOpen => 176,
+        SafetyRule::MarkerFencing => 159,
+        SafetyRule::NoRetentionByStaleLeader => 77,
+        SafetyRule::RejectedFirstBatch => 73,
+        SafetyRule::TransactionVerification => 58,
+        SafetyRule::ReportBeforeReplacing => 54,
+        SafetyRule::ShareLeaderFencing => 48,
+        SafetyRule::CoordinatorsWaitForReplicas => 44,
+        SafetyRule::RejectionsByPartition => 40,
+        SafetyRule::FlushBeforeReuse => 37,
+        SafetyRule::VerifiedCatchUp => 32,
+        SafetyRule::JournalMarkers => 31,
+        SafetyRule::RecordedHomes => 30,
+        SafetyRule::SweepOnlyObsolete => 25,
+        SafetyRule::RemoteProducerState => 10,
+        _ => return None,
+    })
+}
+
 /// Some seed must break one of `broken` without the rule, and pass with it.
 fn assert_noticed(load: Load, rule: SafetyRule, broken: &[Invariant]) {
     let scenario = Scenario {
@@ -230,13 +255,7 @@ fn assert_noticed(load: Load, rule: SafetyRule, broken: &[Invariant]) {
     let run = |seed, without, traced| run(seed, scenario, without, traced).verdict;
     let harms = |violation: Violation| broken.contains(&violation.invariant);
     let breaks = |&seed: &u64| run(seed, Some(rule), false).is_err_and(harms);
-    // The last seed that showed a rare case saves minutes, for as long as it still does.
-    let known = match rule {
-        SafetyRule::RefetchAboveHighWatermark => Some(3108),
-        SafetyRule::SweepOnlyObsolete => Some(25),
-        SafetyRule::RemoteProducerState => Some(10),
-        _ => None,
-    };
+    let known = known_seed(rule);
     let seed = (known.into_iter().chain(0..5_000).find(breaks)).expect("no seed notices");
     let verdict = run(seed, Some(rule), true);
     println!("{rule:?}, seed {seed}: {verdict:?}");

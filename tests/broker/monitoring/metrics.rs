@@ -246,8 +246,16 @@ fn a_cluster_reports_lag_across_brokers_and_the_loss_of_one() {
 
 #[test]
 fn the_manual_names_every_metric_and_the_dashboard_and_alerts_no_others() {
-    let (broker, _) = used_broker();
-    let metrics = Http::of(&broker).scrape();
+    let ((mut broker, _), store) = (used_broker(), tempfile::tempdir().unwrap());
+    let mut metrics = Http::of(&broker).scrape();
+    broker.set("remote.log.storage.system.enable", true);
+    broker.set(
+        "remote.log.storage.url",
+        format!("file://{}", store.path().display()),
+    );
+    broker.restart();
+    (broker.client()).create_topic_with("tiered", 1, &[("remote.storage.enable", "true")]);
+    metrics.series.extend(Http::of(&broker).scrape().series);
     let read = |path| std::fs::read_to_string(format!("{}/{path}", env!("CARGO_MANIFEST_DIR")));
     let names = |text: &str| -> BTreeSet<String> {
         let name = Regex::new("(hayase|process)_[a-z][a-z_]*").unwrap();
