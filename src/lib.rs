@@ -76,6 +76,7 @@ internal! {
 #[cfg(all(feature = "cli", not(fuzzing)))]
 internal! {
     mod load;
+    mod tools;
 }
 
 #[cfg(feature = "cli")]
@@ -106,6 +107,7 @@ mod formatted {
     mod security;
     mod server;
     mod storage;
+    mod tools;
 }
 
 #[cfg(all(feature = "broker", not(fuzzing)))]

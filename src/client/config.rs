@@ -376,6 +376,11 @@ impl ConsumerConfig {
         }
     }
 
+    /// Every wanted record exists already, so long polling would only add delay.
+    pub(crate) fn expect_no_new_records(&mut self) {
+        self.fetch_max_wait = Duration::from_millis(10);
+    }
+
     pub(super) fn check(&self) -> Result<(), Error> {
         require(
             !self.connection.needs_read_committed

@@ -11,6 +11,8 @@ use super::{ConsumerConfig, Error, OffsetJump, Position, Record, TopicPartition}
 /// How often sockets are polled while buffered records are returned, so that the next response has
 /// arrived when the buffer runs out.
 pub(super) const SOCKET_CHECK_INTERVAL: Duration = Duration::from_micros(500);
+/// A partition can end on a transaction marker, which ends no wait for a record.
+const END_CHECK_INTERVAL: Duration = Duration::from_millis(5);
 
 /// Reads the partitions that it is told to, and leaves the keeping of offsets to its caller.
 ///
@@ -100,6 +102,54 @@ impl Consumer {
     /// Each is also logged as a warning through `tracing`.
     pub fn take_jump(&mut self) -> Option<OffsetJump> {
         self.engine.take_jump()
+    }
+
+    /// Connects a consumer that reads only up to `ends`, or to the end of the batch that holds one.
+    pub(crate) fn connect_until(
+        mut config: ConsumerConfig,
+        ends: BTreeMap<TopicPartition, i64>,
+    ) -> Result<Self, Error> {
+        config.expect_no_new_records();
+        let mut consumer = Self::connect(config)?;
+        consumer.stop_at(ends);
+        Ok(consumer)
+    }
+
+    /// Like [`assign`](Self::assign) for each, with one metadata request for all.
+    pub(crate) fn assign_all<'a>(
+        &mut self,
+        starts: impl Iterator<Item = (&'a TopicPartition, Position)> + Clone,
+    ) -> Result<(), Error> {
+        self.engine.assign_all(&mut self.poller, starts)
+    }
+
+    /// Whether there is a record to [take](Self::take_record). With `has_end`, it does not wait once
+    /// every partition has ended.
+    pub(crate) fn await_record_or_end(
+        &mut self,
+        timeout: Duration,
+        has_end: bool,
+    ) -> Result<bool, Error> {
+        let mut await_record = |wait| {
+            let found = self.await_record(wait, |_, _| Ok(Some(Duration::MAX)))?;
+            Ok::<_, Error>((found, !found && has_end && self.has_ended()))
+        };
+        let deadline = deadline_after(Instant::now(), timeout);
+        let mut wait = if has_end { Duration::ZERO } else { timeout };
+        loop {
+            let (found, has_ended) = await_record(wait)?;
+            if found || has_ended {
+                return Ok(found);
+            }
+            match deadline.checked_duration_since(Instant::now()) {
+                Some(left) => wait = left.min(END_CHECK_INTERVAL),
+                None => return Ok(false),
+            }
+        }
+    }
+
+    pub(crate) fn take_record(&mut self) -> Result<Record<'_>, Error> {
+        self.engine.take_record()
     }
 
     /// Returns no records from these offsets on. Call before assigning any partition.

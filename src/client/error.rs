@@ -120,6 +120,15 @@ impl Error {
         self.edit(|details| details.message = format!("{subject}: {}", details.message))
     }
 
+    pub(crate) fn with_hint(self, hint: impl fmt::Display) -> Self {
+        self.edit(|details| details.message = format!("{}; {hint}", details.message))
+    }
+
+    pub(crate) fn no_such_partition(topic: &str, partition: i32, count: usize) -> Self {
+        let message = format!("no such partition; the topic has {count}, counted from 0");
+        Self::new(ErrorKind::UnknownPartition, message).at(topic, partition)
+    }
+
     pub(super) fn of_kind(self, kind: ErrorKind) -> Self {
         self.edit(|details| details.kind = kind)
     }

@@ -51,6 +51,8 @@ pub use admin::{
     Admin, BrokerInfo, ClusterInfo, GroupInfo, MemberInfo, NewTopic, PartitionInfo, Setting,
     ShareOffset, TopicInfo,
 };
+#[cfg(feature = "cli")]
+pub(crate) use admin::{GroupKind, GroupOffsets};
 pub use assignor::Assignor;
 pub use config::{
     Acks, AcquireMode, Compression, ConnectionConfig, ConsumerConfig, GroupConfig, GroupProtocol,

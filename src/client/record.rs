@@ -52,10 +52,12 @@ pub struct Header<'a>(pub(super) batch::Header<'a>);
 impl<'a> Header<'a> {
     /// A header whose value may be null.
     pub fn new(name: &'a str, value: Option<&'a [u8]>) -> Self {
-        Self(batch::Header {
-            key: name.as_bytes(),
-            value,
-        })
+        Self::raw(name.as_bytes(), value)
+    }
+
+    /// With a name that need not be UTF-8.
+    pub(crate) fn raw(key: &'a [u8], value: Option<&'a [u8]>) -> Self {
+        Self(batch::Header { key, value })
     }
 
     /// The name. It should be UTF-8, but brokers do not check that.

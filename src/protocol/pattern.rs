@@ -16,25 +16,27 @@ pub struct Pattern(Regex);
 impl Pattern {
     /// The error is a message for the client.
     pub fn new(text: &str) -> Result<Self, String> {
-        let refuse = |why: &dyn Display| {
-            // The library's message repeats the whole expression before its last line.
-            let why = why.to_string();
-            let why = why.lines().last().unwrap_or_default();
-            let why = why.trim_start_matches("error: ");
-            format!("`{text:.200}` is not a usable regular expression: {why}")
-        };
-        let translated = translate(text).map_err(|why| refuse(&why))?;
+        let translated = translate(text).map_err(|why| unusable(text, &why))?;
         let regex = RegexBuilder::new(&format!("^(?:{translated})$"))
             .unicode(false)
             .size_limit(MAX_BYTES)
             .dfa_size_limit(MAX_BYTES)
             .build();
-        regex.map(Self).map_err(|error| refuse(&error))
+        regex.map(Self).map_err(|error| unusable(text, &error))
     }
 
     pub fn matches(&self, name: &str) -> bool {
         self.0.is_match(name.as_bytes())
     }
+}
+
+/// Says on one line why the expression `text` was refused.
+pub fn unusable(text: &str, why: &dyn Display) -> String {
+    // The library's message repeats the whole expression before its last line.
+    let why = why.to_string();
+    let why = why.lines().last().unwrap_or_default();
+    let why = why.trim_start_matches("error: ");
+    format!("`{text:.200}` is not a usable regular expression: {why}")
 }
 
 /// Rewrites what RE2 and the `regex` crate read differently: quoting with `\Q`, and the characters

@@ -39,9 +39,10 @@ const LAYERS: &[Layer] = &[
     ("broker", "runtime protocol security config storage metadata remote quorum partition server http"),
     ("migrate", "fuzz_input runtime protocol security config storage metadata quorum"),
     ("client", "escape protocol security config"),
-    ("load", "escape table runtime protocol config client"),
+    ("tools", "protocol coordinator::group client"),
+    ("load", "escape table runtime protocol config client tools"),
     ("cli", "escape table log_levels runtime protocol security config storage metadata quorum coordinator \
-             partition broker migrate client load"),
+             partition broker migrate client tools load"),
     ("fuzz", "fuzz_input protocol security config storage quorum coordinator migrate"),
 ];
 

@@ -1,7 +1,9 @@
 //! Groups of every kind and their settings, and the committed offsets of consumer groups.
 
+use kafka_protocol::messages::list_groups_response::ListedGroup;
 use kafka_protocol::messages::{
     ConsumerGroupDescribeRequest, DeleteGroupsRequest, DescribeGroupsRequest, ListGroupsRequest,
+    consumer_group_describe_response, describe_groups_response,
 };
 
 use super::{Admin, AdminTarget, Effect, Setting, only};
@@ -31,6 +33,39 @@ pub struct GroupInfo {
     pub assignor: String,
     /// Ordered by id.
     pub members: Vec<MemberInfo>,
+    pub(crate) kind: GroupKind,
+}
+
+/// The protocol by which a group's members come by their partitions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum GroupKind {
+    /// Also a group that only stores offsets.
+    Classic,
+    Consumer,
+    Share,
+    /// Such as a streams group of Kafka's.
+    Other,
+}
+
+impl GroupKind {
+    /// Before version 5, ListGroups gives no type.
+    pub(super) fn of_listed(group: &ListedGroup) -> Self {
+        match group.group_type.to_ascii_lowercase().as_str() {
+            "" | "classic" => Self::Classic,
+            "consumer" => Self::Consumer,
+            "share" => Self::Share,
+            _ => Self::Other,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Classic => "classic",
+            Self::Consumer => "consumer",
+            Self::Share => "share",
+            Self::Other => "other",
+        }
+    }
 }
 
 /// A member of a group.
@@ -82,6 +117,75 @@ pub(super) fn about(id: &str) -> impl Fn(Error) -> Error {
     move |error| error.about(format_args!("group {id}"))
 }
 
+impl GroupInfo {
+    pub(super) fn new(
+        kind: GroupKind,
+        [id, state, protocol_type, assignor]: [&str; 4],
+        members: impl Iterator<Item = MemberInfo>,
+    ) -> Self {
+        let mut members = Vec::from_iter(members);
+        members.sort_by(|a, b| a.id.cmp(&b.id));
+        Self {
+            id: id.to_owned(),
+            state: state.to_owned(),
+            protocol_type: protocol_type.to_owned(),
+            assignor: assignor.to_owned(),
+            members,
+            kind,
+        }
+    }
+
+    pub(super) fn of_listed(group: &ListedGroup) -> Self {
+        let names = [
+            group.group_id.as_str(),
+            &group.group_state,
+            &group.protocol_type,
+            "",
+        ];
+        Self::new(GroupKind::of_listed(group), names, [].into_iter())
+    }
+
+    pub(super) fn of_consumer(
+        group: consumer_group_describe_response::DescribedGroup,
+    ) -> Result<Self, Error> {
+        Error::check(group.error_code, None)?;
+        let members = (group.members.into_iter())
+            .map(|member| member_info!(member, member.instance_id, assigned_partitions!(member)));
+        let names = [
+            group.group_id.as_str(),
+            &group.group_state,
+            CONSUMER,
+            &group.assignor_name,
+        ];
+        Ok(Self::new(GroupKind::Consumer, names, members))
+    }
+
+    pub(super) fn of_classic(
+        group: describe_groups_response::DescribedGroup,
+    ) -> Result<Self, Error> {
+        Error::check(group.error_code, None)?;
+        if group.group_state.as_str() == "Dead" {
+            return Err(Error::refusal(ErrorCode::GroupIdNotFound, None));
+        }
+        let reads_topics = group.protocol_type.as_str() == CONSUMER;
+        let members = group.members.into_iter().map(|member| {
+            // Assignments are whatever the group's leader wrote.
+            let partitions = match reads_topics {
+                true => decode_assignment(member.member_assignment).unwrap_or_default(),
+                false => Vec::new(),
+            };
+            member_info!(member, member.group_instance_id, partitions)
+        });
+        let names = [
+            group.group_id.as_str(),
+            &group.group_state,
+            &group.protocol_type,
+            &group.protocol_data,
+        ];
+        Ok(Self::new(GroupKind::Classic, names, members))
+    }
+}
+
 impl Admin {
     /// The ids of all groups, in order.
     pub fn groups(&mut self) -> Result<Vec<String>, Error> {
@@ -90,20 +194,22 @@ impl Admin {
 
     /// Those whose protocol type is `wanted`.
     pub(super) fn groups_where(&mut self, wanted: fn(&str) -> bool) -> Result<Vec<String>, Error> {
-        let mut ids = Vec::new();
-        for broker in self.cluster()?.brokers {
-            let groups = self.call(
-                AdminTarget::Broker(broker.id),
-                Effect::Idempotent,
-                &ListGroupsRequest::default(),
-                |reply| Error::check(reply.error_code, None).map(|()| reply.groups),
-            )?;
-            let groups = groups.iter().filter(|group| wanted(&group.protocol_type));
-            ids.extend(groups.map(|group| group.group_id.to_string()));
-        }
+        let listed = self
+            .listed_groups()?
+            .into_iter()
+            .flat_map(|(_, groups)| groups);
+        let listed = listed.filter(|group| wanted(&group.protocol_type));
+        let mut ids = Vec::from_iter(listed.map(|group| group.group_id.to_string()));
         ids.sort();
         ids.dedup();
         Ok(ids)
+    }
+
+    /// Each live broker, and the groups that it coordinates.
+    pub(super) fn listed_groups(&mut self) -> Result<Vec<(i32, Vec<ListedGroup>)>, Error> {
+        self.ask_each_broker(&ListGroupsRequest::default(), |reply| {
+            Error::check(reply.error_code, None).map(|()| reply.groups)
+        })
     }
 
     /// One consumer group or share group. If it does not exist, the error's [code](Error::code) is 69.
@@ -130,9 +236,7 @@ impl Admin {
                 found => found,
             };
         }
-        let mut group = outcome.map_err(about(id))?;
-        group.members.sort_by(|a, b| a.id.cmp(&b.id));
-        Ok(group)
+        outcome.map_err(about(id))
     }
 
     /// Sends an idempotent request to the group's coordinator.
@@ -152,46 +256,15 @@ impl Admin {
 
     fn consumer_group(&mut self, id: &str) -> Result<GroupInfo, Error> {
         let request = ConsumerGroupDescribeRequest::default().with_group_ids(vec![text(id)]);
-        let group = self.ask_coordinator(id, &request, |reply| {
-            let group = only(reply.groups)?;
-            Error::check(group.error_code, None).map(|()| group)
-        })?;
-        let members = (group.members.into_iter())
-            .map(|member| member_info!(member, member.instance_id, assigned_partitions!(member)));
-        Ok(GroupInfo {
-            id: id.to_owned(),
-            state: group.group_state.to_string(),
-            protocol_type: CONSUMER.to_owned(),
-            assignor: group.assignor_name.to_string(),
-            members: members.collect(),
+        self.ask_coordinator(id, &request, |reply| {
+            GroupInfo::of_consumer(only(reply.groups)?)
         })
     }
 
     fn classic_group(&mut self, id: &str) -> Result<GroupInfo, Error> {
         let request = DescribeGroupsRequest::default().with_groups(vec![text(id)]);
-        let group = self.ask_coordinator(id, &request, |reply| {
-            let group = only(reply.groups)?;
-            Error::check(group.error_code, None)?;
-            match group.group_state.as_str() {
-                "Dead" => Err(Error::refusal(ErrorCode::GroupIdNotFound, None)),
-                _ => Ok(group),
-            }
-        })?;
-        let reads_topics = group.protocol_type.as_str() == CONSUMER;
-        let members = group.members.into_iter().map(|member| {
-            // Assignments are whatever the group's leader wrote.
-            let partitions = match reads_topics {
-                true => decode_assignment(member.member_assignment).unwrap_or_default(),
-                false => Vec::new(),
-            };
-            member_info!(member, member.group_instance_id, partitions)
-        });
-        Ok(GroupInfo {
-            id: id.to_owned(),
-            state: group.group_state.to_string(),
-            protocol_type: group.protocol_type.to_string(),
-            assignor: group.protocol_data.to_string(),
-            members: members.collect(),
+        self.ask_coordinator(id, &request, |reply| {
+            GroupInfo::of_classic(only(reply.groups)?)
         })
     }
 

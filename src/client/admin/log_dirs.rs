@@ -1,21 +1,26 @@
-//! What a broker says of its directories and the replicas in them. Only the command line uses this.
+//! What a broker says of its directories and the replicas in them.
 
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
-use kafka_protocol::messages::DescribeLogDirsRequest;
+use kafka_protocol::messages::describe_log_dirs_request::DescribableLogDirTopic;
+use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse};
 
-use super::{Admin, AdminTarget, Effect};
+use super::{Admin, AdminTarget, Effect, TopicInfo};
+use crate::client::engine::wire::text;
 use crate::client::{Error, TopicPartition};
 use crate::protocol::{DAMAGED_REPLICAS_TAG, TRAFFIC_TAG};
 
 const LIVE_BROKER_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A directory that is online.
 pub(crate) struct LogDirUse {
+    pub path: String,
+    pub is_online: bool,
     /// The total and the usable bytes of its file system.
     pub space: Option<(u64, u64)>,
     pub replicas: Vec<ReplicaUse>,
+    /// The unfinished copies of replicas that are moving here from another directory.
+    pub arriving: Vec<ReplicaUse>,
 }
 
 pub(crate) struct ReplicaUse {
@@ -45,34 +50,66 @@ impl Admin {
         Ok(names.filter_map(parse).collect())
     }
 
+    /// The directories of one broker that are online.
     pub(crate) fn log_dirs(&mut self, id: i32) -> Result<Vec<LogDirUse>, Error> {
-        let mut request = DescribeLogDirsRequest::default().with_topics(None);
-        (request.unknown_tagged_fields).insert(TRAFFIC_TAG, Bytes::new());
-        let target = AdminTarget::Broker(id);
-        let dirs = self.call(target, Effect::Idempotent, &request, |reply| {
-            Error::check(reply.error_code, None).map(|()| reply.results)
-        });
+        let (target, request) = (AdminTarget::Broker(id), log_dirs_request(None));
+        let dirs = self.call(target, Effect::Idempotent, &request, read_log_dirs);
         let dirs = dirs.map_err(|error| error.about(format_args!("broker {id}")))?;
-        let online = dirs.into_iter().filter(|dir| dir.error_code == 0);
-        let described = online.map(|mut dir| {
-            let mut rates = (dir.unknown_tagged_fields.remove(&TRAFFIC_TAG)).unwrap_or_default();
-            let mut replicas = Vec::new();
-            for topic in &dir.topics {
-                for each in &topic.partitions {
-                    let [write_rate, read_rate] =
-                        [(); 2].map(|()| rates.try_get_u64().unwrap_or(0));
-                    replicas.extend((!each.is_future_key).then(|| ReplicaUse {
-                        partition: TopicPartition::new(topic.name.as_str(), each.partition_index),
-                        size_bytes: each.partition_size.try_into().unwrap_or(0),
-                        write_rate,
-                        read_rate,
-                    }));
-                }
-            }
-            let known = |bytes: i64| u64::try_from(bytes).ok();
-            let space = known(dir.total_bytes).zip(known(dir.usable_bytes));
-            LogDirUse { space, replicas }
-        });
-        Ok(described.collect())
+        Ok(dirs.into_iter().filter(|dir| dir.is_online).collect())
     }
+
+    /// All directories of one broker, with the replicas of one topic or of all. There are no retries,
+    /// since a broker that has died a moment ago still counts as live.
+    pub(crate) fn log_dirs_once(
+        &mut self,
+        id: i32,
+        only: Option<&TopicInfo>,
+    ) -> Result<Vec<LogDirUse>, Error> {
+        let reply = self.ask_once(AdminTarget::Broker(id), &log_dirs_request(only));
+        (reply.and_then(read_log_dirs)).map_err(|error| error.about(format_args!("broker {id}")))
+    }
+}
+
+fn log_dirs_request(only: Option<&TopicInfo>) -> DescribeLogDirsRequest {
+    let topics = only.map(|topic| {
+        let numbers = topic.partitions.iter().map(|it| it.index).collect();
+        let asked = DescribableLogDirTopic::default().with_topic(text(&topic.name));
+        vec![asked.with_partitions(numbers)]
+    });
+    let mut request = DescribeLogDirsRequest::default().with_topics(topics);
+    (request.unknown_tagged_fields).insert(TRAFFIC_TAG, Bytes::new());
+    request
+}
+
+fn read_log_dirs(reply: DescribeLogDirsResponse) -> Result<Vec<LogDirUse>, Error> {
+    Error::check(reply.error_code, None)?;
+    let described = reply.results.into_iter().map(|mut dir| {
+        let mut rates = (dir.unknown_tagged_fields.remove(&TRAFFIC_TAG)).unwrap_or_default();
+        let (mut replicas, mut arriving) = (Vec::new(), Vec::new());
+        for topic in &dir.topics {
+            for each in &topic.partitions {
+                let [write_rate, read_rate] = [(); 2].map(|()| rates.try_get_u64().unwrap_or(0));
+                let list = if each.is_future_key {
+                    &mut arriving
+                } else {
+                    &mut replicas
+                };
+                list.push(ReplicaUse {
+                    partition: TopicPartition::new(topic.name.as_str(), each.partition_index),
+                    size_bytes: each.partition_size.try_into().unwrap_or(0),
+                    write_rate,
+                    read_rate,
+                });
+            }
+        }
+        let known = |bytes: i64| u64::try_from(bytes).ok();
+        LogDirUse {
+            path: dir.log_dir.to_string(),
+            is_online: dir.error_code == 0,
+            space: known(dir.total_bytes).zip(known(dir.usable_bytes)),
+            replicas,
+            arriving,
+        }
+    });
+    Ok(described.collect())
 }

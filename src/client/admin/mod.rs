@@ -1,6 +1,7 @@
 //! Administration: blocking calls, each routed to the right broker and retried while it is safe.
 
 mod acls;
+mod bulk;
 mod groups;
 mod log_dirs;
 mod placement;
@@ -13,6 +14,8 @@ use std::time::{Duration, Instant};
 
 use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, MetadataResponse};
 
+pub(crate) use self::bulk::GroupOffsets;
+pub(crate) use self::groups::GroupKind;
 pub use self::groups::{GroupInfo, MemberInfo};
 pub use self::share_groups::ShareOffset;
 pub use self::topics::{NewTopic, PartitionInfo, Setting, TopicInfo};
@@ -21,6 +24,9 @@ use super::engine::cluster::{ClusterClient, LinkId, RETRY_BACKOFF, metadata_requ
 use super::engine::wire::{ClientRequest, text};
 use super::{ConnectionConfig, Error, ErrorKind};
 use crate::protocol::{ErrorCode, NOTHING_CHANGED};
+
+/// How many topics, partitions or groups one request names at most.
+const ITEMS_PER_REQUEST: usize = 1000;
 
 /// A cluster and its live brokers.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -106,6 +112,39 @@ impl Admin {
             id: reply.cluster_id.map(|id| id.to_string()),
             brokers,
         })
+    }
+
+    /// The settings that it connected with.
+    pub(crate) fn connection(&self) -> &ConnectionConfig {
+        &self.config
+    }
+
+    /// One attempt at an idempotent request.
+    fn ask_once<R: ClientRequest + Clone>(
+        &mut self,
+        target: AdminTarget<'_>,
+        request: &R,
+    ) -> Result<R::Response, Error> {
+        let deadline = Instant::now() + self.config.request_timeout;
+        let link = self.route(target, deadline)?;
+        self.exchange(link, Effect::Idempotent, request, deadline)
+    }
+
+    /// Each live broker's id and answer.
+    fn ask_each_broker<R: ClientRequest + Clone, T>(
+        &mut self,
+        request: &R,
+        mut read: impl FnMut(R::Response) -> Result<T, Error>,
+    ) -> Result<Vec<(i32, T)>, Error> {
+        let brokers = self.cluster()?.brokers;
+        let ask = |broker: BrokerInfo| {
+            let target = AdminTarget::Broker(broker.id);
+            Ok((
+                broker.id,
+                self.call(target, Effect::Idempotent, request, &mut read)?,
+            ))
+        };
+        brokers.into_iter().map(ask).collect()
     }
 
     /// Sends `request` until `read` accepts the response or returns an error that is not retriable.
@@ -213,8 +252,7 @@ impl Admin {
                 };
             }
             if !sent && self.cluster.ensure_connected(link) {
-                self.cluster
-                    .send(link, (), Duration::ZERO, now, |_| request.clone());
+                self.cluster.send_built(link, (), now, request.clone());
                 sent = true;
             } else if !sent && let Some(error) = self.cluster.last_error() {
                 return Err(error.clone());

@@ -12,14 +12,13 @@ use kafka_protocol::messages::{
 };
 
 use super::topics::{OPERATION_APPEND, OPERATION_DELETE, OPERATION_SET, OPERATION_SUBTRACT};
-use super::{Admin, AdminTarget, BrokerInfo, Effect, check_change, ids, only};
+use super::{Admin, AdminTarget, BrokerInfo, Effect, ITEMS_PER_REQUEST, check_change, ids, only};
 use crate::client::engine::wire::text;
 use crate::client::{Error, TopicPartition};
 use crate::config::Edit;
 use crate::protocol::{AUTO_REBALANCE_TAG, DRAINED_TAG, ErrorCode};
 
 const BROKER_RESOURCE: i8 = 4;
-const PARTITIONS_PER_REQUEST: usize = 1000;
 
 /// Every registered broker, whether or not it is live.
 pub(crate) struct DescribedCluster {
@@ -152,7 +151,7 @@ impl Admin {
         &mut self,
         moves: &[(&TopicPartition, Option<&[i32]>)],
     ) -> Result<(), Error> {
-        for moves in moves.chunks(PARTITIONS_PER_REQUEST) {
+        for moves in moves.chunks(ITEMS_PER_REQUEST) {
             let topics = moves.chunk_by(|a, b| a.0.topic == b.0.topic).map(|moves| {
                 let partitions = moves.iter().map(|(partition, replicas)| {
                     ReassignablePartition::default()
@@ -197,7 +196,7 @@ impl Admin {
             ErrorCode::UnknownTopicOrPartition,
         ]
         .map(|code| code.code());
-        for partitions in partitions.chunks(PARTITIONS_PER_REQUEST) {
+        for partitions in partitions.chunks(ITEMS_PER_REQUEST) {
             let topics = partitions.chunk_by(|a, b| a.topic == b.topic).map(|group| {
                 TopicPartitions::default()
                     .with_topic(text(&group[0].topic))

@@ -5,13 +5,15 @@ use kafka_protocol::messages::alter_share_group_offsets_request::{
 };
 use kafka_protocol::messages::delete_share_group_offsets_request::DeleteShareGroupOffsetsRequestTopic;
 use kafka_protocol::messages::describe_share_group_offsets_request::DescribeShareGroupOffsetsRequestGroup;
+use kafka_protocol::messages::describe_share_group_offsets_response::DescribeShareGroupOffsetsResponseGroup;
+use kafka_protocol::messages::share_group_describe_response::DescribedGroup;
 use kafka_protocol::messages::{
     AlterShareGroupOffsetsRequest, DeleteShareGroupOffsetsRequest,
-    DescribeShareGroupOffsetsRequest, ShareGroupDescribeRequest,
+    DescribeShareGroupOffsetsRequest, GroupId, ShareGroupDescribeRequest,
 };
 
 use super::groups::{about, assigned_partitions, member_info};
-use super::{Admin, AdminTarget, Effect, GroupInfo, MemberInfo, only};
+use super::{Admin, AdminTarget, Effect, GroupInfo, GroupKind, MemberInfo, only};
 use crate::client::engine::wire::text;
 use crate::client::{Error, TopicPartition};
 
@@ -34,6 +36,48 @@ impl GroupInfo {
     pub fn is_share_group(&self) -> bool {
         self.protocol_type == SHARE
     }
+
+    pub(super) fn of_share(group: DescribedGroup) -> Result<Self, Error> {
+        Error::check(group.error_code, None)?;
+        let members = (group.members.iter())
+            .map(|member| member_info!(member, None::<&str>, assigned_partitions!(member)));
+        let names = [
+            group.group_id.as_str(),
+            &group.group_state,
+            SHARE,
+            &group.assignor_name,
+        ];
+        Ok(Self::new(GroupKind::Share, names, members))
+    }
+}
+
+pub(super) fn share_offsets_request(groups: &[GroupId]) -> DescribeShareGroupOffsetsRequest {
+    let groups = groups.iter().map(|id| {
+        DescribeShareGroupOffsetsRequestGroup::default()
+            .with_group_id(id.clone())
+            .with_topics(None)
+    });
+    DescribeShareGroupOffsetsRequest::default().with_groups(groups.collect())
+}
+
+pub(super) fn read_share_offsets(
+    found: &DescribeShareGroupOffsetsResponseGroup,
+) -> Result<Vec<ShareOffset>, Error> {
+    Error::check(found.error_code, found.error_message.as_deref())?;
+    let mut offsets = Vec::new();
+    for topic in &found.topics {
+        for each in &topic.partitions {
+            Error::check(each.error_code, each.error_message.as_deref())
+                .map_err(|error| error.at(&topic.topic_name, each.partition_index))?;
+            offsets.push(ShareOffset {
+                partition: TopicPartition::new(topic.topic_name.as_str(), each.partition_index),
+                start_offset: Some(each.start_offset).filter(|offset| *offset >= 0),
+                lag: Some(each.lag).filter(|lag| *lag >= 0),
+            });
+        }
+    }
+    offsets.sort_by(|a, b| a.partition.cmp(&b.partition));
+    Ok(offsets)
 }
 
 impl Admin {
@@ -45,47 +89,16 @@ impl Admin {
 
     pub(super) fn share_group(&mut self, id: &str) -> Result<GroupInfo, Error> {
         let request = ShareGroupDescribeRequest::default().with_group_ids(vec![text(id)]);
-        let group = self.ask_coordinator(id, &request, |reply| {
-            let group = only(reply.groups)?;
-            Error::check(group.error_code, None).map(|()| group)
-        })?;
-        let members = (group.members.iter())
-            .map(|member| member_info!(member, None::<&str>, assigned_partitions!(member)));
-        Ok(GroupInfo {
-            id: id.to_owned(),
-            state: group.group_state.to_string(),
-            protocol_type: SHARE.to_owned(),
-            assignor: group.assignor_name.to_string(),
-            members: members.collect(),
+        self.ask_coordinator(id, &request, |reply| {
+            GroupInfo::of_share(only(reply.groups)?)
         })
     }
 
     /// A share group's start offsets and lag, ordered by partition.
     pub fn share_offsets(&mut self, group: &str) -> Result<Vec<ShareOffset>, Error> {
-        let asked = DescribeShareGroupOffsetsRequestGroup::default()
-            .with_group_id(text(group))
-            .with_topics(None);
-        let request = DescribeShareGroupOffsetsRequest::default().with_groups(vec![asked]);
+        let request = share_offsets_request(&[text(group)]);
         let found = self.ask_coordinator(group, &request, |reply| {
-            let found = only(reply.groups)?;
-            Error::check(found.error_code, found.error_message.as_deref())?;
-            let mut offsets = Vec::new();
-            for topic in &found.topics {
-                for each in &topic.partitions {
-                    Error::check(each.error_code, each.error_message.as_deref())
-                        .map_err(|error| error.at(&topic.topic_name, each.partition_index))?;
-                    offsets.push(ShareOffset {
-                        partition: TopicPartition::new(
-                            topic.topic_name.as_str(),
-                            each.partition_index,
-                        ),
-                        start_offset: Some(each.start_offset).filter(|offset| *offset >= 0),
-                        lag: Some(each.lag).filter(|lag| *lag >= 0),
-                    });
-                }
-            }
-            offsets.sort_by(|a, b| a.partition.cmp(&b.partition));
-            Ok(offsets)
+            read_share_offsets(&only(reply.groups)?)
         });
         found.map_err(about(group))
     }

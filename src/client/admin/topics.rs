@@ -1,5 +1,6 @@
 //! Topics, their settings and their offsets.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
@@ -14,7 +15,7 @@ use kafka_protocol::messages::{
     IncrementalAlterConfigsRequest,
 };
 
-use super::{Admin, AdminTarget, Effect, check_change, ids, only};
+use super::{Admin, AdminTarget, Effect, ITEMS_PER_REQUEST, check_change, ids, only};
 use crate::client::engine::cluster::{RETRY_BACKOFF, metadata_request};
 use crate::client::engine::wire::text;
 use crate::client::engine::{ConsumerEngine, Poller};
@@ -148,6 +149,21 @@ impl Admin {
         let mut topics: Vec<_> = reply.topics.into_iter().flat_map(TopicInfo::read).collect();
         topics.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(topics)
+    }
+
+    /// Those of `names` that exist and may be described.
+    pub(crate) fn topics_named<'a>(
+        &mut self,
+        names: impl Iterator<Item = &'a str>,
+    ) -> Result<BTreeMap<String, TopicInfo>, Error> {
+        let mut found = BTreeMap::new();
+        for names in Vec::from_iter(BTreeSet::from_iter(names)).chunks(ITEMS_PER_REQUEST) {
+            let request = metadata_request(Some(names.iter().copied()));
+            let reply = self.call(AdminTarget::Any, Effect::Idempotent, &request, Ok)?;
+            let topics = reply.topics.into_iter().flat_map(TopicInfo::read);
+            found.extend(topics.map(|topic| (topic.name.clone(), topic)));
+        }
+        Ok(found)
     }
 
     /// One topic. If it does not exist, the error's [code](Error::code) is 3.
@@ -356,16 +372,7 @@ impl Admin {
         config.isolation_level = isolation_level;
         let mut poller = Poller::new()?;
         let mut engine = ConsumerEngine::new(&mut poller, config)?.without_fetching();
-        for TopicPartition { topic, .. } in partitions {
-            engine.topic(topic);
-        }
-        // Validate every partition before assigning any, so that each broker gets one ListOffsets.
-        for TopicPartition { topic, partition } in partitions {
-            engine.require_partition(&mut poller, topic, *partition)?;
-        }
-        for TopicPartition { topic, partition } in partitions {
-            engine.assign(topic, *partition, position);
-        }
+        engine.assign_all(&mut poller, partitions.iter().map(|it| (it, position)))?;
         partitions
             .iter()
             .map(|each| engine.await_position(&mut poller, &each.topic, each.partition))

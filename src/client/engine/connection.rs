@@ -163,14 +163,14 @@ impl<T> BrokerConnection<T> {
     }
 
     /// The newest version of `R` that both sides speak.
-    pub fn version_of<R: ClientRequest>(&self) -> Result<i16, Error> {
+    pub fn version_within<R: ClientRequest>(&self, versions: (i16, i16)) -> Result<i16, Error> {
         match (
             &self.socket,
             self.pause
                 .as_ref()
                 .and_then(|pause| pause.auth_error.as_ref()),
         ) {
-            (Some(socket), _) => socket.handshake.version_of::<R>(),
+            (Some(socket), _) => socket.handshake.version_within::<R>(versions),
             (None, Some(auth_error)) => Err(auth_error.clone()),
             (None, None) => Err(Error::new(ErrorKind::Io, "not connected")),
         }
@@ -188,7 +188,7 @@ impl<T> BrokerConnection<T> {
         request: &R,
         now: Instant,
     ) -> Result<(), Error> {
-        let version = self.version_of::<R>()?;
+        let version = self.version_within::<R>(R::CLIENT_VERSIONS)?;
         let body = wire::encode(request, version)?;
         self.enqueue::<R>(version, Expect::Reply(Duration::ZERO), now, |send_buffer| {
             send_buffer.push_shared(&body);

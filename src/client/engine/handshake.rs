@@ -42,7 +42,13 @@ impl Handshake {
 
     /// The newest version of `R` that both sides speak.
     pub fn version_of<R: ClientRequest>(&self) -> Result<i16, Error> {
-        let (oldest, newest) = R::CLIENT_VERSIONS;
+        self.version_within::<R>(R::CLIENT_VERSIONS)
+    }
+
+    pub fn version_within<R: ClientRequest>(
+        &self,
+        (oldest, newest): (i16, i16),
+    ) -> Result<i16, Error> {
         (self.served.iter())
             .find(|(key, lowest, highest)| {
                 *key == R::KEY && *lowest <= newest && *highest >= oldest

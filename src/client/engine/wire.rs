@@ -7,10 +7,31 @@ use kafka_protocol::protocol::{Request, StrBytes};
 use crate::client::Error;
 use crate::protocol::{Guarded, frame};
 
+/// The timestamps in ListOffsets that mean the end and the start of a log.
+pub(in crate::client) const LATEST: i64 = -1;
+pub(in crate::client) const EARLIEST: i64 = -2;
+
 /// A request that the client makes.
 pub(in crate::client) trait ClientRequest: Request<Response: Guarded> {
     /// The oldest and the newest version that the client fills in correctly.
     const CLIENT_VERSIONS: (i16, i16);
+
+    /// The versions that can carry this very request.
+    fn versions(&self) -> (i16, i16) {
+        Self::CLIENT_VERSIONS
+    }
+}
+
+impl ClientRequest for OffsetFetchRequest {
+    const CLIENT_VERSIONS: (i16, i16) = (2, 7);
+
+    /// From version 8 on, a request has a list of groups in place of one.
+    fn versions(&self) -> (i16, i16) {
+        match self.groups.is_empty() {
+            true => Self::CLIENT_VERSIONS,
+            false => (8, 8),
+        }
+    }
 }
 
 macro_rules! client_versions {
@@ -51,10 +72,9 @@ client_versions! {
     AlterShareGroupOffsetsRequest: 0 to 0,
     DeleteShareGroupOffsetsRequest: 0 to 0,
     OffsetCommitRequest: 2 to 9,
-    OffsetFetchRequest: 2 to 7,
     DescribeGroupsRequest: 0 to 5,
     ConsumerGroupDescribeRequest: 0 to 1,
-    ListGroupsRequest: 0 to 4,
+    ListGroupsRequest: 0 to 5,
     DeleteGroupsRequest: 0 to 2,
     CreateTopicsRequest: 2 to 7,
     DeleteTopicsRequest: 1 to 5,

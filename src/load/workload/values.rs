@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use crate::tools::values::parse_size;
+
 /// A number of bytes, such as `100`, `16KiB` or `1.5GiB`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Size(pub u64);
@@ -15,26 +17,8 @@ impl FromStr for Size {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let bad = || format!("`{text}` is not a size such as 100, 16KiB or 2GiB");
-        let digits = text.trim_end_matches(char::is_alphabetic);
-        let unit: u64 = match text[digits.len()..].to_lowercase().as_str() {
-            "" | "b" => 1,
-            "k" | "kib" => 1 << 10,
-            "m" | "mib" => 1 << 20,
-            "g" | "gib" => 1 << 30,
-            "t" | "tib" => 1 << 40,
-            "kb" => 1_000,
-            "mb" => 1_000_000,
-            "gb" => 1_000_000_000,
-            "tb" => 1_000_000_000_000,
-            _ => return Err(bad()),
-        };
-        let number: f64 = digits.trim().parse().map_err(|_| bad())?;
-        let bytes = number * unit as f64;
-        let whole = unit > 1 || number.fract() == 0.0;
-        (whole && (0.0..1e18).contains(&bytes))
-            .then_some(Self(bytes as u64))
-            .ok_or_else(bad)
+        (parse_size(text).map(Self))
+            .ok_or_else(|| format!("`{text}` is not a size such as 100, 16KiB or 2GiB"))
     }
 }
 

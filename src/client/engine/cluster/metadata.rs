@@ -103,11 +103,7 @@ impl<T> ClusterClient<T> {
         partition: i32,
     ) -> Error {
         let known = &self.topics[topic];
-        let message = format!(
-            "no such partition; the topic has {}, counted from 0",
-            known.leaders.len()
-        );
-        Error::new(ErrorKind::UnknownPartition, message).at(&known.name, partition)
+        Error::no_such_partition(&known.name, partition, known.leaders.len())
     }
 
     /// The link to a partition's leader, and the leader epoch. Requests a refresh if there is no
@@ -158,7 +154,7 @@ impl<T> ClusterClient<T> {
                 RequestTag::Metadata,
                 Duration::ZERO,
                 now,
-                |_| request,
+                (self.version_of::<MetadataRequest>(LinkId::ANY)).map(|it| (it, request)),
             );
             (
                 self.metadata_wanted,

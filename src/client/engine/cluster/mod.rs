@@ -206,7 +206,7 @@ impl<T> ClusterClient<T> {
     }
 
     pub(super) fn version_of<R: ClientRequest>(&self, link: LinkId) -> Result<i16, Error> {
-        self.links[link.0].version_of::<R>()
+        self.links[link.0].version_within::<R>(R::CLIENT_VERSIONS)
     }
 
     /// Queues the request that `build` makes for the negotiated version. The link must be ready.
@@ -219,7 +219,21 @@ impl<T> ClusterClient<T> {
         now: Instant,
         build: impl FnOnce(i16) -> R,
     ) {
-        self.send_tagged(link, RequestTag::Caller(tag), max_wait, now, build);
+        let request = self.version_of::<R>(link).map(|it| (it, build(it)));
+        self.send_tagged(link, RequestTag::Caller(tag), max_wait, now, request);
+    }
+
+    /// Queues a finished request, in a version that can carry it. The link must be ready.
+    pub(in crate::client) fn send_built<R: ClientRequest>(
+        &mut self,
+        link: LinkId,
+        tag: T,
+        now: Instant,
+        request: R,
+    ) {
+        let version = self.links[link.0].version_within::<R>(request.versions());
+        let request = version.map(|version| (version, request));
+        self.send_tagged(link, RequestTag::Caller(tag), Duration::ZERO, now, request);
     }
 
     fn send_tagged<R: ClientRequest>(
@@ -228,15 +242,12 @@ impl<T> ClusterClient<T> {
         tag: RequestTag<T>,
         max_wait: Duration,
         now: Instant,
-        build: impl FnOnce(i16) -> R,
+        request: Result<(i16, R), Error>,
     ) {
         if link == LinkId::ANY {
             self.metadata_link_used_at = Some(now);
         }
-        match self
-            .version_of::<R>(link)
-            .and_then(|version| Ok((version, wire::encode(&build(version), version)?)))
-        {
+        match request.and_then(|(version, it)| Ok((version, wire::encode(&it, version)?))) {
             Ok((version, body)) => {
                 self.links[link.0].enqueue::<R>(
                     version,

@@ -6,12 +6,9 @@ use kafka_protocol::messages::ListOffsetsRequest;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 
 use super::super::cluster::LinkId;
-use super::super::wire::{ResponseFrame, text};
+use super::super::wire::{EARLIEST, LATEST, ResponseFrame, text};
 use super::{ConsumerEngine, ConsumerRequest, Routed, SlotState};
 use crate::client::{Error, Position};
-
-const LATEST: i64 = -1;
-const EARLIEST: i64 = -2;
 
 impl ConsumerEngine {
     /// Sends ListOffsets for the partitions in `routed` that need an offset. `routed` must be

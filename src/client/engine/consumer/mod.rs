@@ -188,6 +188,25 @@ impl ConsumerEngine {
         self.cluster.wake();
     }
 
+    /// Checks every partition before it assigns any, so that the topics share one Metadata request,
+    /// and each broker gets one ListOffsets.
+    pub(in crate::client) fn assign_all<'a>(
+        &mut self,
+        poller: &mut Poller,
+        starts: impl Iterator<Item = (&'a TopicPartition, Position)> + Clone,
+    ) -> Result<(), Error> {
+        for (each, _) in starts.clone() {
+            self.topic(&each.topic);
+        }
+        for (each, _) in starts.clone() {
+            self.require_partition(poller, &each.topic, each.partition)?;
+        }
+        for (each, position) in starts {
+            self.assign(&each.topic, each.partition, position);
+        }
+        Ok(())
+    }
+
     /// Starts reading a partition where a group left off, unless the log has been truncated since.
     pub(super) fn resume(&mut self, topic: &str, partition: i32, committed: OffsetAndEpoch) {
         self.assign(topic, partition, Position::Offset(committed.offset));

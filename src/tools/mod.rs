@@ -1,0 +1,12 @@
+//! What the command line and the web console share: questions that take several of the client's
+//! calls to answer, and the values that people type. It works with any Kafka cluster, and prints
+//! nothing.
+
+pub mod filter;
+pub mod lag;
+pub mod names;
+pub mod range;
+pub mod record;
+pub mod reset;
+pub mod sizes;
+pub mod values;

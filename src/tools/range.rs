@@ -1,0 +1,310 @@
+//! Reads a range of records without a group.
+
+use std::collections::{BTreeMap, BinaryHeap};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+
+use super::filter::RecordFilter;
+use crate::client::{
+    Admin, Consumer, ConsumerConfig, Error, ErrorKind, IsolationLevel, OffsetJump, Position,
+    Record, TopicPartition,
+};
+
+/// How long a scan waits before it looks for the end, and asks whether to go on.
+const SCAN_TICK: Duration = Duration::from_millis(50);
+/// How much further back each round of the search for the last records reaches.
+const WINDOW_GROWTH: i64 = 4;
+
+/// Where reading starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    /// In each partition. An offset outside the log is an error of [`RangeReader::poll`].
+    At(Position),
+    /// In each partition, at this offset or else at the nearer end of the log.
+    Near(i64),
+    /// At the newest records that match the filter, this many over all partitions. Timestamps decide
+    /// between partitions. Transaction markers and compacted offsets do not count.
+    Last(u64),
+}
+
+/// Which records to read.
+#[derive(Clone, Debug)]
+pub struct Selection {
+    /// See [`select_partitions`](super::names::select_partitions).
+    pub partitions: Vec<TopicPartition>,
+    pub start: Start,
+    /// Reading stops before this position, and at the latest where the log ended when the reader
+    /// was opened. `None` follows the partitions.
+    pub end: Option<Position>,
+    pub isolation_level: IsolationLevel,
+    pub filter: RecordFilter,
+}
+
+/// What [`RangeReader::poll`] found.
+pub enum Polled<'a> {
+    Record(Record<'a>),
+    /// A record that the selection leaves out. More may be ready.
+    Skipped,
+    /// Nothing came in time. [`RangeReader::obstacle`] may say why.
+    Idle,
+    /// Every partition has reached its end.
+    Ended,
+}
+
+/// Returns each partition's records in order, and the partitions' records interleaved as they come.
+pub struct RangeReader {
+    consumer: Consumer,
+    /// Where each partition starts, and ends if the selection has an end.
+    bounds: Vec<(TopicPartition, Position, Option<i64>)>,
+    /// The ends before the log's own. The consumer reads on to the end of a batch.
+    inner_ends: HashMap<String, HashMap<i32, i64>>,
+    has_end: bool,
+    filter: RecordFilter,
+}
+
+impl RangeReader {
+    /// Looks the range up, and connects.
+    ///
+    /// Only [`Start::Last`] reads records here, with a rare filter all of them. It calls `go_on`
+    /// with the count so far, and if that returns false, settles for the matches that it has.
+    pub fn open(
+        admin: &mut Admin,
+        selection: Selection,
+        mut go_on: impl FnMut(u64) -> bool,
+    ) -> Result<Self, Error> {
+        let (partitions, level) = (&selection.partitions, selection.isolation_level);
+        // Following waits for a partition that has no leader, where a lookup here would fail.
+        if let (Start::At(position), None) = (selection.start, selection.end) {
+            let bounds = partitions.iter().map(|it| (it.clone(), position, None));
+            return Self::connect(admin, &selection, bounds.collect(), false);
+        }
+        let log_ends = admin.offsets_under(level, partitions, Position::End)?;
+        let mut look_up = |position| match position {
+            Position::End => Ok(log_ends.clone()),
+            Position::Offset(offset) => Ok(vec![offset; partitions.len()]),
+            position => admin.offsets_under(level, partitions, position),
+        };
+        let mut ends = look_up(selection.end.unwrap_or(Position::End))?;
+        (ends.iter_mut().zip(&log_ends)).for_each(|(end, log_end)| *end = (*end).min(*log_end));
+        let starts = match selection.start {
+            Start::At(position) => look_up(position)?,
+            Start::Near(offset) => (look_up(Position::Start)?.iter().zip(&log_ends))
+                .map(|(start, end)| offset.min(*end).max(*start))
+                .collect(),
+            Start::Last(count) => {
+                let logs = look_up(Position::Start)?.into_iter().zip(&ends);
+                let logs = Vec::from_iter(logs.map(|(start, &end)| start.min(end)..end));
+                starts_of_last(admin, &selection, &logs, count, &mut go_on)?
+            }
+        };
+        let is_typed = matches!(selection.start, Start::At(Position::Offset(_)));
+        let bounds = (0..partitions.len())
+            .map(|it| (it, starts[it], selection.end.map(|_| ends[it])))
+            // An offset past the log's end is kept, for the broker to refuse.
+            .filter(|&(it, start, end)| {
+                end.is_none_or(|end| start < end) || is_typed && start > log_ends[it]
+            })
+            .map(|(it, start, end)| (partitions[it].clone(), Position::Offset(start), end));
+        let may_cut_batches = selection.end.is_some_and(|end| end != Position::End);
+        Self::connect(admin, &selection, bounds.collect(), may_cut_batches)
+    }
+
+    fn connect(
+        admin: &Admin,
+        selection: &Selection,
+        bounds: Vec<(TopicPartition, Position, Option<i64>)>,
+        may_cut_batches: bool,
+    ) -> Result<Self, Error> {
+        let mut config = ConsumerConfig::new(admin.connection().clone());
+        config.isolation_level = selection.isolation_level;
+        let ends: BTreeMap<_, _> = (bounds.iter())
+            .filter_map(|(partition, _, end)| Some((partition.clone(), (*end)?)))
+            .collect();
+        let mut inner_ends = HashMap::<_, HashMap<_, _>>::default();
+        for (each, &end) in ends.iter().filter(|_| may_cut_batches) {
+            let topic = inner_ends.entry(each.topic.clone()).or_default();
+            topic.insert(each.partition, end);
+        }
+        let has_end = ends.len() == bounds.len();
+        let mut consumer = match has_end {
+            true => Consumer::connect_until(config, ends)?,
+            false => Consumer::connect(config)?,
+        };
+        consumer.assign_all(
+            bounds
+                .iter()
+                .map(|(partition, start, _)| (partition, *start)),
+        )?;
+        Ok(Self {
+            consumer,
+            bounds,
+            inner_ends,
+            has_end,
+            filter: selection.filter.clone(),
+        })
+    }
+
+    /// Waits up to `timeout` for a record, but not once the range has ended. Errors are those of
+    /// [`Consumer::poll`].
+    pub fn poll(&mut self, timeout: Duration) -> Result<Polled<'_>, Error> {
+        if !self.consumer.await_record_or_end(timeout, self.has_end)? {
+            let has_ended = self.has_end && self.consumer.has_ended();
+            return Ok(if has_ended {
+                Polled::Ended
+            } else {
+                Polled::Idle
+            });
+        }
+        let record = self.consumer.take_record()?;
+        let end = (self.inner_ends.get(record.topic())).and_then(|it| it.get(&record.partition()));
+        let is_wanted =
+            end.is_none_or(|end| record.offset() < *end) && self.filter.matches(&record);
+        Ok(if is_wanted {
+            Polled::Record(record)
+        } else {
+            Polled::Skipped
+        })
+    }
+
+    /// The offset from which each partition is read. One with nothing to read is left out, and so
+    /// is one that is followed from a position other than an offset.
+    pub fn starts(&self) -> impl Iterator<Item = (&TopicPartition, i64)> {
+        (self.bounds.iter()).filter_map(|(partition, start, _)| match start {
+            Position::Offset(start) => Some((partition, *start)),
+            _ => None,
+        })
+    }
+
+    /// How many offsets the range spans, if it has an end. Some may hold no record.
+    pub fn offset_count(&self) -> Option<u64> {
+        let ends = self.bounds.iter().filter_map(|(.., end)| *end);
+        let spans = self
+            .starts()
+            .zip(ends)
+            .map(|((_, start), end)| (end - start).max(0) as u64);
+        self.has_end.then(|| spans.sum())
+    }
+
+    /// See [`Consumer::obstacle`].
+    pub fn obstacle(&self) -> Option<Error> {
+        self.consumer.obstacle()
+    }
+
+    /// See [`Consumer::take_jump`].
+    pub fn take_jump(&mut self) -> Option<OffsetJump> {
+        self.consumer.take_jump()
+    }
+
+    /// Passes `visit` each record of the range, and `None` for each that is left out and for each
+    /// wait. Returns true at the end, and false as soon as `visit` does. It fails if nothing comes
+    /// for `timeout`.
+    pub fn scan(
+        &mut self,
+        timeout: Duration,
+        mut visit: impl FnMut(Option<Record<'_>>) -> bool,
+    ) -> Result<bool, Error> {
+        let mut idle_since = None;
+        loop {
+            let (record, is_idle) = match self.poll(SCAN_TICK)? {
+                Polled::Record(record) => (Some(record), false),
+                Polled::Skipped => (None, false),
+                Polled::Idle => (None, true),
+                Polled::Ended => return Ok(true),
+            };
+            if !visit(record) {
+                return Ok(false);
+            }
+            idle_since = is_idle.then(|| idle_since.unwrap_or_else(Instant::now));
+            if idle_since.is_some_and(|since| since.elapsed() >= timeout) {
+                let silence = || Error::new(ErrorKind::Timeout, "timed out reading records");
+                return Err(self.obstacle().unwrap_or_else(silence));
+            }
+        }
+    }
+}
+
+/// What is known of the newest matches of one partition.
+struct Tail {
+    /// The offsets that have not been read yet.
+    unread: Range<i64>,
+    /// Offsets and timestamps, newest first.
+    matches: Vec<(i64, i64)>,
+}
+
+/// Reads backwards in growing windows, since an offset need not hold a record. Each round reads only
+/// the partitions whose known matches are all among the newest `count`.
+fn starts_of_last(
+    admin: &Admin,
+    selection: &Selection,
+    logs: &[Range<i64>],
+    count: u64,
+    go_on: &mut impl FnMut(u64) -> bool,
+) -> Result<Vec<i64>, Error> {
+    let count = usize::try_from(count).unwrap_or(usize::MAX);
+    let partitions = &selection.partitions;
+    let index_of: HashMap<_, _> = (partitions.iter().enumerate())
+        .map(|(index, each)| ((each.topic.as_str(), each.partition), index))
+        .collect();
+    let mut tails = Vec::from_iter(logs.iter().map(|log| Tail {
+        unread: log.clone(),
+        matches: Vec::new(),
+    }));
+    let share = i64::try_from(count / logs.len().max(1)).unwrap_or(i64::MAX);
+    let (mut window, mut read, mut is_stopped) = (share.saturating_add(16), 0, false);
+    loop {
+        let taken = newest(&tails, count);
+        let needs_more = |&it: &usize| {
+            taken[it] == tails[it].matches.len()
+                && taken[it] < count
+                && !tails[it].unread.is_empty()
+        };
+        let short = Vec::from_iter((0..tails.len()).filter(needs_more));
+        if short.is_empty() || is_stopped {
+            let start = |it: usize| match taken[it] {
+                0 => logs[it].end,
+                taken => tails[it].matches[taken - 1].0,
+            };
+            return Ok((0..tails.len()).map(start).collect());
+        }
+        let bounds = short.iter().map(|&it| {
+            let unread = &mut tails[it].unread;
+            let end = unread.end;
+            unread.end = end.saturating_sub(window).max(unread.start);
+            (
+                partitions[it].clone(),
+                Position::Offset(unread.end),
+                Some(end),
+            )
+        });
+        let mut reader = RangeReader::connect(admin, selection, bounds.collect(), true)?;
+        let mut found = vec![Vec::new(); tails.len()];
+        is_stopped = !reader.scan(admin.connection().request_timeout, |record| {
+            if let Some(record) = record {
+                let index = index_of[&(record.topic(), record.partition())];
+                found[index].push((record.offset(), record.timestamp_ms()));
+            }
+            read += 1;
+            go_on(read)
+        })?;
+        // A window that was cut short lacks its newest matches.
+        for (tail, found) in tails.iter_mut().zip(found).filter(|_| !is_stopped) {
+            tail.matches.extend(found.into_iter().rev().take(count));
+        }
+        window = window.saturating_mul(WINDOW_GROWTH);
+    }
+}
+
+/// How many of the newest `count` matches each partition has.
+fn newest(tails: &[Tail], count: usize) -> Vec<usize> {
+    let mut taken = vec![0; tails.len()];
+    let next = |it: usize, taken: usize| Some((tails[it].matches.get(taken)?.1, it));
+    let mut heads: BinaryHeap<_> = (0..tails.len()).filter_map(|it| next(it, 0)).collect();
+    for _ in 0..count {
+        let Some((_, it)) = heads.pop() else { break };
+        taken[it] += 1;
+        heads.extend(next(it, taken[it]));
+    }
+    taken
+}
