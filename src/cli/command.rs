@@ -8,8 +8,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::options::AdminArgs;
 use super::{
-    Failure, acl, bench, cluster, completions, consume, dev, dump_log, group, health, migrate,
-    produce, repair, serve, topic, tune, user,
+    Failure, acl, bench, cluster, completions, config, consume, dev, dump_log, group, health,
+    migrate, produce, profile, quota, repair, serve, topic, transaction, tune, user,
 };
 use crate::escape::escaped_except;
 
@@ -29,13 +29,13 @@ enum CliCommand {
     Produce(produce::Args),
     /// Print the records of topics
     Consume(consume::Args),
-    /// Create, list, describe, alter and delete topics
+    /// Create, list, describe, alter, trim and delete topics
     #[command(after_help = topic::EXAMPLES)]
     Topic(AdminArgs<topic::Action>),
-    /// List, describe, reset, alter and delete consumer groups and share groups
+    /// List, describe, move, alter and delete consumer groups and share groups
     #[command(after_help = group::EXAMPLES)]
     Group(AdminArgs<group::Action>),
-    /// Describe a cluster, and move replicas between its brokers
+    /// Describe a cluster, elect leaders, and move replicas
     #[command(after_help = cluster::EXAMPLES)]
     Cluster(AdminArgs<cluster::Action>),
     /// Create, list and delete users, and set their passwords
@@ -44,6 +44,17 @@ enum CliCommand {
     /// Add, remove and list the rules of who may do what
     #[command(after_help = acl::EXAMPLES)]
     Acl(AdminArgs<acl::Action>),
+    /// Show and change the settings of topics, groups and brokers, and log levels
+    #[command(after_help = config::EXAMPLES)]
+    Config(AdminArgs<config::Action>),
+    /// List, set and remove the quotas of users, client ids and addresses
+    #[command(after_help = quota::EXAMPLES)]
+    Quota(AdminArgs<quota::Action>),
+    /// List and describe transactions, find hanging ones, and abort them
+    #[command(after_help = transaction::EXAMPLES)]
+    Transaction(AdminArgs<transaction::Action>),
+    /// Keep the addresses and logins of clusters under names
+    Profile(profile::Args),
     /// Print a shell's completion script
     Completions(completions::Args),
     /// Print and verify log segments, their indexes and producer snapshots
@@ -67,6 +78,10 @@ pub fn run() -> ExitCode {
         CliCommand::Group(args) => group::run(args),
         CliCommand::User(args) => user::run(args),
         CliCommand::Acl(args) => acl::run(args),
+        CliCommand::Config(args) => config::run(args),
+        CliCommand::Quota(args) => quota::run(args),
+        CliCommand::Transaction(args) => transaction::run(args),
+        CliCommand::Profile(args) => profile::run(args),
         CliCommand::Completions(args) => completions::run(args, Cli::command()),
         CliCommand::DumpLog(args) => dump_log::run(args),
         CliCommand::Migrate(args) => migrate::run(args),

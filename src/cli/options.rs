@@ -1,22 +1,37 @@
 //! Options and value formats that the client subcommands share.
 
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use super::Failure;
 use super::output::{Output, Stop, print_note, with_output};
-use crate::client::{Admin, ConnectionConfig, Error, Position};
+use super::profiles::{Profiles, problem};
+use crate::client::{Admin, ConnectionConfig, Error};
+use crate::config::CLIENT_VARIABLES;
 pub(super) use crate::load::parse_pair;
+use crate::tools::values::parse_setting;
+
+pub(super) const POSITION_HELP: &str = "start, end, an offset, a date (2026-01-31), a time \
+    (2026-01-31T12:00+09:00, or UTC without an offset), @MILLISECONDS or an age (15m)";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub(super) struct ConnectionArgs {
-    /// Brokers to find the cluster through, separated by commas [default: 127.0.0.1:9092]
-    #[arg(short, long, global = true, value_name = "HOST:PORT")]
+    /// Brokers to find the cluster through, separated by commas [env: HAYASE_BOOTSTRAP_SERVERS]
+    /// [default: the profile's, or 127.0.0.1:9092]
+    #[arg(short, long, global = true, value_name = "HOST[:PORT]")]
     bootstrap_server: Option<String>,
     /// Kafka client properties, for TLS and SASL
     #[arg(long, global = true, value_name = "FILE")]
     command_config: Option<PathBuf>,
+    /// Connect as this profile says; see `hayase profile` [env: HAYASE_PROFILE]
+    #[arg(
+        long,
+        global = true,
+        value_name = "NAME",
+        conflicts_with = "command_config"
+    )]
+    profile: Option<String>,
     /// How long to wait for a broker [default: 30s]
     #[arg(long, global = true, value_name = "TIME", value_parser = humantime::parse_duration)]
     timeout: Option<Duration>,
@@ -25,13 +40,69 @@ pub(super) struct ConnectionArgs {
 impl ConnectionArgs {
     /// Reads the properties file, which may be a pipe, so call only once.
     pub fn config(&self) -> Result<ConnectionConfig, Error> {
+        let [servers, server, profile] = CLIENT_VARIABLES
+            .map(|name| std::env::var(name).ok().filter(|it| !it.trim().is_empty()));
+        let servers = servers.or(server);
+        let config = match self.profile(profile, servers.is_some())? {
+            Some(name) => read_profile(
+                &Profiles::locate()?.find(&name)?,
+                &format!("profile {name}"),
+            )?,
+            None => ConnectionConfig::new(servers.as_deref().unwrap_or("127.0.0.1")),
+        };
         configure(
-            ConnectionConfig::new("127.0.0.1:9092"),
+            config,
             self.command_config.as_deref(),
             self.bootstrap_server.as_deref(),
             self.timeout,
         )
     }
+
+    /// A profile's login must not reach another cluster, so any other way of naming one turns off a
+    /// profile that was not named by the flag.
+    fn profile(
+        &self,
+        of_variable: Option<String>,
+        has_servers_variable: bool,
+    ) -> Result<Option<String>, Error> {
+        if self.profile.is_some()
+            || self.bootstrap_server.is_some()
+            || self.command_config.is_some()
+        {
+            return Ok(self.profile.clone());
+        }
+        match (of_variable, has_servers_variable) {
+            (Some(_), true) => Err(problem(
+                "both HAYASE_PROFILE and HAYASE_BOOTSTRAP_SERVERS name a cluster; unset one",
+            )),
+            (None, false) => Profiles::locate().map_or(Ok(None), |profiles| profiles.current()),
+            (name, _) => Ok(name),
+        }
+    }
+}
+
+/// Messages call the file `name`.
+pub(super) fn read_profile(path: &Path, name: &str) -> Result<ConnectionConfig, Error> {
+    let config = read_connection(ConnectionConfig::new(""), path, name)?;
+    if config.bootstrap_servers.is_empty() {
+        return Err(problem(format_args!("{name} has no bootstrap.servers")));
+    }
+    Ok(config)
+}
+
+fn read_connection(
+    config: ConnectionConfig,
+    path: &Path,
+    name: &str,
+) -> Result<ConnectionConfig, Error> {
+    let (config, unused) = config.read_file_as(path, name)?;
+    if !unused.is_empty() {
+        let unused = unused.join(", ");
+        print_note(format_args!(
+            "warning: {name}: only the settings of this kind of connection are used, and not {unused}"
+        ));
+    }
+    Ok(config)
 }
 
 /// The flags win over the file, and the file over `config`.
@@ -42,14 +113,7 @@ pub(super) fn configure(
     timeout: Option<Duration>,
 ) -> Result<ConnectionConfig, Error> {
     if let Some(path) = file {
-        let unused;
-        (config, unused) = config.read_file(path)?;
-        if !unused.is_empty() {
-            let (path, unused) = (path.display(), unused.join(", "));
-            print_note(format_args!(
-                "warning: {path}: only the settings of this kind of connection are used, and not {unused}"
-            ));
-        }
+        config = read_connection(config, path, &path.display().to_string())?;
     }
     if let Some(servers) = bootstrap_servers {
         servers.clone_into(&mut config.bootstrap_servers);
@@ -98,53 +162,18 @@ pub(super) fn setting_changes<'a>(
         .collect()
 }
 
-pub(super) fn parse_position(text: &str) -> Result<Position, String> {
-    let since_epoch = |time: SystemTime| {
-        time.duration_since(SystemTime::UNIX_EPOCH)
-            .map_or(0, |time| time.as_millis() as i64)
-    };
-    let count = |digits: &str| digits.parse::<i64>().ok().filter(|number| *number >= 0);
-    let position = match text {
-        "start" | "beginning" | "earliest" => Some(Position::Start),
-        "end" | "latest" => Some(Position::End),
-        _ => count(text).map(Position::Offset).or_else(|| {
-            let ago = || {
-                Some(
-                    SystemTime::now()
-                        .checked_sub(humantime::parse_duration(text).ok()?)
-                        .map_or(0, since_epoch),
-                )
-            };
-            let date = || humantime::parse_rfc3339_weak(text).ok().map(since_epoch);
-            text.strip_prefix('@')
-                .and_then(count)
-                .or_else(date)
-                .or_else(ago)
-                .map(Position::Time)
-        }),
-    };
-    position.ok_or_else(|| {
-        "expected start, end, an offset, a UTC time (2026-01-31T12:00:00Z), @MILLISECONDS or an age (15m)".to_owned()
-    })
+/// `NAME=VALUE`, with a duration or a size in the setting's own unit.
+pub(super) fn parse_setting_pair(text: &str) -> Result<(String, String), String> {
+    let (name, value) = parse_pair(text)?;
+    parse_setting(&name, &value).map(|value| (name, value))
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn positions_in_every_form() {
-        assert_eq!(parse_position("start"), Ok(Position::Start));
-        assert_eq!(parse_position("end"), Ok(Position::End));
-        assert_eq!(parse_position("0"), Ok(Position::Offset(0)));
-        assert_eq!(parse_position("@1500"), Ok(Position::Time(1500)));
-        assert_eq!(
-            parse_position("1970-01-01T00:00:01.5Z"),
-            Ok(Position::Time(1500))
-        );
-        assert_eq!(parse_position("1000years"), Ok(Position::Time(0)));
-        for bad in ["", "-1", "@", "@-5", "yesterday", "99999999999999999999"] {
-            assert!(parse_position(bad).is_err(), "{bad:?}");
-        }
-    }
+/// Whether the value of a setting or a client property must not be shown.
+pub(super) fn is_secret(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    let words = ["password", "secret", "jaas", "credential", "passphrase"];
+    words.iter().any(|word| name.contains(word))
+        || [".key", ".token", ".user.info"]
+            .iter()
+            .any(|end| name.ends_with(end))
 }

@@ -5,6 +5,7 @@ use std::fmt::{Display, Write as _};
 use std::io::{self, BufWriter, StdoutLock, Write};
 
 use super::Failure;
+use super::progress::{with_progress, without_progress};
 use crate::client;
 use crate::escape::{escaped, is_unsafe};
 use crate::table::{Table, TableFormat};
@@ -51,7 +52,7 @@ pub(super) fn with_output(
 
 /// Prints a line on standard error, ignoring write errors.
 pub(super) fn print_note(text: impl Display) {
-    let _ = writeln!(io::stderr(), "{}", escaped(text));
+    without_progress(|| _ = writeln!(io::stderr(), "{}", escaped(text)));
 }
 
 /// Prints `value` on one line.
@@ -99,9 +100,64 @@ pub(super) fn table<const N: usize>(
     headings: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> io::Result<()> {
-    let mut table = Table::new(N, headings);
+    table_of(out, headings, rows)
+}
+
+/// Like [`table`], where options decide the columns.
+pub(super) fn table_of<'a>(
+    out: &mut impl Write,
+    headings: impl IntoIterator<Item = &'a str>,
+    rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>,
+) -> io::Result<()> {
+    let mut table = Table::new(usize::MAX, headings);
     rows.into_iter().for_each(|row| table.push(row));
     out.write_all(table.render(TableFormat::Text).as_bytes())
+}
+
+/// How a command shows a change before it makes it.
+pub(super) struct PlanReport<'a> {
+    pub execute: bool,
+    /// What the user must add for `execute`.
+    pub flags: &'a str,
+    /// The plan as an object, if JSON was asked for. It gets the field `executed`.
+    pub json: Option<serde_json::Value>,
+    /// What to say afterwards.
+    pub done: String,
+}
+
+impl PlanReport<'_> {
+    pub fn run(
+        self,
+        out: &mut Output,
+        show: impl FnOnce(&mut Output) -> io::Result<()>,
+        apply: impl FnOnce() -> Result<(), Stop>,
+    ) -> Result<(), Stop> {
+        if self.json.is_none() {
+            // Exit code 0 must never hide a change that was asked for and not made.
+            show(out)
+                .and_then(|()| out.flush())
+                .map_err(|error| match self.execute {
+                    true => Stop::Failed(format!(
+                        "nothing was changed, as the plan could not be shown: {error}"
+                    )),
+                    false => error.into(),
+                })?;
+        }
+        let closing = match self.execute {
+            true => apply().map(|()| escaped(&self.done))?,
+            false => format!("Nothing was changed. Add {} to carry this out.", self.flags),
+        };
+        self.close(out, &format!("\n{closing}"))
+    }
+
+    /// Prints the JSON, or else `text`.
+    pub fn close(self, out: &mut Output, text: &str) -> Result<(), Stop> {
+        let Some(mut plan) = self.json else {
+            return Ok(writeln!(out, "{text}")?);
+        };
+        plan["executed"] = self.execute.into();
+        Ok(json(out, &plan)?)
+    }
 }
 
 /// Tries every name even if one fails, and says which were deleted.
@@ -114,7 +170,7 @@ pub(super) fn delete_each(
 ) -> Result<(), Stop> {
     let (mut deleted, mut failures) = (Vec::new(), Vec::new());
     for name in names {
-        match delete(name) {
+        match with_progress(&format!("Deleting {kind} {name}"), || delete(name)) {
             Ok(()) => deleted.push(name),
             Err(error) => failures.push(error.to_string()),
         }

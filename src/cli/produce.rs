@@ -1,15 +1,21 @@
 //! `hayase produce`: each line of standard input becomes a record.
 
 use std::collections::VecDeque;
+use std::fmt::Display;
 use std::io::{self, BufRead, IsTerminal, Read};
 use std::time::Duration;
+
+use encoding_rs::{Encoding, UTF_8};
 
 use super::Failure;
 use super::options::{ConnectionArgs, parse_pair};
 use super::output::{Stop, print_note, with_output};
+use super::progress::Progress;
 use crate::client::{
-    Acks, Admin, Compression, Delivery, Header, Producer, ProducerConfig, ProducerRecord,
+    Acks, Admin, Compression, Delivery, ErrorKind, Header, Producer, ProducerConfig, ProducerRecord,
 };
+use crate::tools::record::OwnedRecord;
+use crate::tools::values::format_size;
 
 /// Within what consumers fetch from a partition by default.
 const MAX_BATCH_BYTES: usize = 1_000_000;
@@ -18,13 +24,23 @@ const EXAMPLES: &str = "\
 Examples:
   hayase produce words < lines.txt
   echo 'alice:logged in' | hayase produce events --key-separator : -H source=web
-  echo 'alice:' | hayase produce profiles --key-separator : --empty-is-null    delete a key";
+  echo 'alice:' | hayase produce profiles --key-separator : --empty-is-null    delete a key
+  hayase consume orders -e --json | hayase produce orders-copy --json";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
-    /// The topic to write to. If the broker has to create it, a note says so
-    topic: String,
+    /// The topic to write to. If the broker has to create it, a note says so [default with --json:
+    /// each record's own]
+    #[arg(required_unless_present = "json")]
+    topic: Option<String>,
+    /// Each line is an object as `hayase consume --json` prints it. Its key, value, headers, time and
+    /// partition are kept
+    #[arg(long, conflicts_with_all = ["key", "key_separator", "empty_is_null"])]
+    json: bool,
+    /// With --json, choose partitions anew, as for a topic with another number of them
+    #[arg(long, requires = "json", conflicts_with = "partition")]
+    repartition: bool,
     /// Write to this partition [default: by key, or each in turn]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(i32).range(0..))]
     partition: Option<i32>,
@@ -56,22 +72,21 @@ pub(super) struct Args {
 /// The outcomes of the lines sent so far.
 #[derive(Default)]
 struct Deliveries {
-    pending: VecDeque<Delivery>,
-    settled: u64,
+    /// With the numbers of their lines.
+    pending: VecDeque<(u64, Delivery)>,
     written: u64,
     first_failure: Option<String>,
 }
 
 impl Deliveries {
     fn take_finished(&mut self) {
-        while let Some(delivery) = self.pending.pop_front_if(|delivery| delivery.is_done()) {
-            self.settled += 1;
+        while let Some((number, delivery)) = self.pending.pop_front_if(|(_, it)| it.is_done()) {
             match delivery.wait() {
                 Ok(_) => self.written += 1,
                 Err(error) => {
                     _ = self
                         .first_failure
-                        .get_or_insert_with(|| format!("line {}: {error}", self.settled))
+                        .get_or_insert_with(|| format!("line {number}: {error}"))
                 }
             }
         }
@@ -90,7 +105,8 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
         let mut admin = Admin::connect(config.connection.clone())?;
         config.batch_bytes = args.batch_bytes(&mut admin).unwrap_or(config.batch_bytes);
         drop(admin);
-        let longest_line = config.buffer_bytes as u64;
+        // JSON may take six bytes for one.
+        let longest_line = config.buffer_bytes as u64 * if args.json { 6 } else { 1 };
         let producer = Producer::connect(config)?;
         if io::stdin().is_terminal() {
             print_note("Each line is a record. End with Ctrl-D.");
@@ -101,7 +117,9 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
             .err();
         // `deliveries` has the same failure, and knows its line.
         let _ = producer.flush();
-        args.note_creation(&producer);
+        args.topic
+            .iter()
+            .for_each(|topic| note_creation(&producer, topic));
         deliveries.take_finished();
         match deliveries.first_failure.or(refusal) {
             Some(failure) => Err(Stop::Failed(format!(
@@ -123,7 +141,7 @@ impl Args {
     /// As large as the topic allows, since a broker fsyncs each large batch. `None` if the topic does
     /// not exist yet, or this user may not see its settings.
     fn batch_bytes(&self, admin: &mut Admin) -> Option<usize> {
-        let settings = admin.topic_config(&self.topic).ok()?;
+        let settings = admin.topic_config(self.topic.as_ref()?).ok()?;
         let limit = settings.iter().find(|it| it.name == "max.message.bytes")?;
         let limit_bytes: usize = limit.value.as_ref()?.parse().ok()?;
         // Compression can make a batch a little larger.
@@ -143,38 +161,115 @@ impl Args {
             .map(|(name, value)| Header::new(name, Some(value.as_bytes())))
             .collect();
         let (mut input, mut line) = (io::stdin().lock(), Vec::new());
+        let is_typed = input.is_terminal();
+        let progress = match is_typed {
+            true => Progress::hidden(),
+            false => Progress::counting("Producing", "records", None),
+        };
+        let mut held_blanks = Vec::new();
         for number in 1u64.. {
             line.clear();
-            // A line that is cut off here is too large for the producer, which refuses it.
             let read = input
                 .by_ref()
                 .take(longest_line)
                 .read_until(b'\n', &mut line);
-            if read.map_err(|error| format!("cannot read the input: {error}"))? == 0 {
-                break;
+            match read.map_err(|error| format!("cannot read the input: {error}"))? as u64 {
+                0 => break,
+                bytes if bytes == longest_line => {
+                    return Err(format!(
+                        "line {number} is longer than {}",
+                        format_size(bytes)
+                    ));
+                }
+                _ => {}
             }
             deliveries.take_finished();
             if deliveries.first_failure.is_some() {
                 break;
             }
-            let record = self.record(line.strip_suffix(b"\n").unwrap_or(&line));
-            let record = record.ok_or_else(|| format!("line {number} has no key separator"))?;
-            let delivery = producer.send(&self.topic, record.headers(&headers));
-            self.note_creation(producer);
-            deliveries
-                .pending
-                .push_back(delivery.map_err(|error| format!("line {number}: {error}"))?);
+            progress.set(deliveries.written);
+            let line = line.strip_suffix(b"\n").unwrap_or(&line);
+            // A person often presses Enter once more before Ctrl-D.
+            if is_typed && line.is_empty() && !self.empty_is_null {
+                held_blanks.push(number);
+                continue;
+            }
+            for (number, line) in held_blanks
+                .drain(..)
+                .map(|it| (it, &[][..]))
+                .chain([(number, line)])
+            {
+                let delivery = match self.json {
+                    true => self.send_json(producer, number, line),
+                    false => self.send_text(producer, number, line, &headers),
+                };
+                deliveries.pending.extend(delivery?.map(|it| (number, it)));
+            }
         }
         Ok(())
     }
 
-    fn note_creation(&self, producer: &Producer) {
-        if producer.take_creation(&self.topic) {
-            print_note(format_args!(
-                "note: topic {} did not exist, and was created with the broker's defaults",
-                self.topic
-            ));
+    /// `None` for a blank line that lacks the key separator.
+    fn send_text(
+        &self,
+        producer: &Producer,
+        number: u64,
+        line: &[u8],
+        headers: &[Header<'_>],
+    ) -> Result<Option<Delivery>, String> {
+        let record = match self.record(line) {
+            Some(record) => record.headers(headers),
+            None if line.trim_ascii().is_empty() => return Ok(None),
+            None => return Err(format!("line {number} has no key separator")),
+        };
+        let topic = self.topic.as_deref().unwrap_or_default();
+        let delivery = producer.send(topic, record);
+        note_creation(producer, topic);
+        delivery
+            .map(Some)
+            .map_err(|error| format!("line {number}: {error}"))
+    }
+
+    /// `None` for a blank line.
+    fn send_json(
+        &self,
+        producer: &Producer,
+        number: u64,
+        line: &[u8],
+    ) -> Result<Option<Delivery>, String> {
+        let refuse = |why: &dyn Display| format!("line {number}: {why}");
+        // Files that were joined have a byte-order mark each.
+        let line = match Encoding::for_bom(line) {
+            Some((encoding, length)) if encoding == UTF_8 => &line[length..],
+            Some((encoding, _)) => {
+                return Err(refuse(&format_args!(
+                    "the input is {}; save it as UTF-8",
+                    encoding.name()
+                )));
+            }
+            None => line,
+        };
+        if line.trim_ascii().is_empty() {
+            return Ok(None);
         }
+        let mut record = OwnedRecord::from_json(line).map_err(|why| refuse(&why))?;
+        record.partition = self
+            .partition
+            .or(record.partition.filter(|_| !self.repartition));
+        let added = self.header.iter().cloned();
+        record
+            .headers
+            .extend(added.map(|(name, value)| (name.into(), Some(value.into()))));
+        let topic = (self.topic.as_ref().or(record.topic.as_ref()))
+            .ok_or_else(|| refuse(&"it has no \"topic\", and the command names none"))?;
+        let delivery = record.send(producer, topic);
+        note_creation(producer, topic);
+        delivery.map(Some).map_err(|error| match error.kind() {
+            ErrorKind::UnknownPartition if self.partition.is_none() => refuse(&format_args!(
+                "{error}; add partitions, or use --repartition"
+            )),
+            _ => refuse(&error),
+        })
     }
 
     fn record<'a>(&'a self, line: &'a [u8]) -> Option<ProducerRecord<'a>> {
@@ -198,5 +293,13 @@ impl Args {
             self.partition
                 .map_or(record, |partition| record.partition(partition)),
         )
+    }
+}
+
+fn note_creation(producer: &Producer, topic: &str) {
+    if producer.take_creation(topic) {
+        print_note(format_args!(
+            "note: topic {topic} did not exist, and was created with the broker's defaults"
+        ));
     }
 }

@@ -4,20 +4,26 @@ use std::io::Write;
 
 use serde_json::json;
 
-use super::Failure;
-use super::options::{AdminArgs, parse_pair, setting_changes};
-use super::output::{Output, Stop, delete_each, ids, json, or_dash, table};
-use crate::client::{Admin, NewTopic, Position, TopicInfo, TopicPartition};
+use super::config::shown_value;
+use super::options::{AdminArgs, parse_setting_pair, setting_changes};
+use super::output::{Output, Stop, delete_each, ids, json, or_dash, print_note, table};
+use super::progress::with_progress;
+use super::{Failure, trim};
+use crate::client::{Admin, Error, NewTopic, TopicInfo, TopicPartition};
 use crate::config::RESTORE_FROM_KEY;
 use crate::escape::escaped;
 use crate::protocol::ErrorCode;
+use crate::tools::names::with_nearest;
+use crate::tools::sizes::Sizes;
+use crate::tools::values::format_size;
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
-  hayase topic create orders --partitions 12 --config retention.ms=86400000
+  hayase topic create orders --partitions 12 --config retention.ms=1d
   hayase topic list
   hayase topic describe orders --json
   hayase topic alter orders --partitions 24 --unset retention.ms
+  hayase topic trim orders --before 2026-01-31 --execute
   hayase topic delete orders";
 
 #[derive(clap::Subcommand)]
@@ -25,7 +31,7 @@ pub(super) enum Action {
     /// Create a topic
     #[command(after_help = "Example:\n  hayase topic create prices -p 6 -c cleanup.policy=compact")]
     Create(Create),
-    /// List the topics
+    /// List the topics, and their sizes
     #[command(after_help = "Example:\n  hayase topic list --json | jq -r '.[].name'")]
     List {
         /// Include the cluster's own topics
@@ -42,11 +48,14 @@ pub(super) enum Action {
         all: bool,
     },
     /// Add partitions or change settings
-    #[command(after_help = "Example:\n  hayase topic alter orders -c retention.bytes=1073741824")]
+    #[command(after_help = "Example:\n  hayase topic alter orders -c retention.bytes=10GiB")]
     Alter(Alter),
     /// Bring a tiered topic back from the remote store, at its offsets
     #[command(after_help = "Example:\n  hayase topic restore orders -r 3")]
     Restore(Restore),
+    /// Delete the records before a position. Without --execute, only show the plan
+    #[command(after_help = "Example:\n  hayase topic trim orders --before 7d --execute")]
+    Trim(trim::Args),
     /// Delete topics and all their records
     #[command(after_help = "Example:\n  hayase topic delete orders prices")]
     Delete {
@@ -67,7 +76,7 @@ pub(super) struct Create {
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(i16).range(1..))]
     replication_factor: Option<i16>,
     /// A setting, by Kafka's name (repeatable)
-    #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_pair)]
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_setting_pair)]
     config: Vec<(String, String)>,
     /// Succeed without a change if the topic exists
     #[arg(long)]
@@ -85,7 +94,7 @@ pub(super) struct Restore {
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(i16).range(1..))]
     replication_factor: Option<i16>,
     /// A setting in place of the one that the topic had (repeatable)
-    #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_pair)]
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_setting_pair)]
     config: Vec<(String, String)>,
 }
 
@@ -98,7 +107,7 @@ pub(super) struct Alter {
     #[arg(short, long, group = "changes", value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
     partitions: Option<i32>,
     /// Set a setting, by Kafka's name (repeatable)
-    #[arg(short, long, group = "changes", value_name = "NAME=VALUE", value_parser = parse_pair)]
+    #[arg(short, long, group = "changes", value_name = "NAME=VALUE", value_parser = parse_setting_pair)]
     config: Vec<(String, String)>,
     /// Return a setting to the broker's default (repeatable)
     #[arg(long, group = "changes", value_name = "NAME")]
@@ -112,8 +121,11 @@ pub(super) fn run(args: AdminArgs<Action>) -> Result<(), Failure> {
         Action::List { all } => list(admin, all, out, as_json),
         Action::Describe { topic, all } => describe(admin, &topic, all, out, as_json),
         Action::Alter(alter) => alter.run(admin, out, as_json),
+        Action::Trim(trim) => trim.run(admin, out, as_json),
         Action::Delete { topics } => delete_each("topic", &topics, out, as_json, |topic| {
-            admin.delete_topic(topic)
+            admin
+                .delete_topic(topic)
+                .map_err(|error| with_nearest(admin, topic, error))
         }),
     })
 }
@@ -131,7 +143,7 @@ impl Create {
             .config
             .into_iter()
             .fold(topic, |topic, (name, value)| topic.config(name, value));
-        let created = match admin.create_topic(&topic) {
+        let created = match with_progress("Creating the topic", || admin.create_topic(&topic)) {
             Err(error)
                 if self.if_not_exists
                     && error.code() == Some(ErrorCode::TopicAlreadyExists.code()) =>
@@ -171,17 +183,19 @@ impl Alter {
         // Settings go first: they can be undone, and new partitions cannot.
         let changes = setting_changes(&self.config, &self.unset);
         if !changes.is_empty() {
-            admin.alter_topic_config(&self.topic, &changes)?;
+            (admin.alter_topic_config(&self.topic, &changes))
+                .map_err(|error| with_nearest(admin, &self.topic, error))?;
         }
         if let Some(partitions) = self.partitions {
-            admin
-                .grow_topic(&self.topic, partitions)
-                .map_err(|error| match changes.len() {
-                    0 => error.into(),
-                    _ => Stop::Failed(format!(
-                        "the settings were changed, but not the partitions: {error}"
-                    )),
-                })?;
+            with_progress("Adding partitions", || {
+                admin.grow_topic(&self.topic, partitions)
+            })
+            .map_err(|error| match changes.len() {
+                0 => with_nearest(admin, &self.topic, error).into(),
+                _ => Stop::Failed(format!(
+                    "the settings were changed, but not the partitions: {error}"
+                )),
+            })?;
         }
         if as_json {
             return Ok(json(out, &json!({ "name": self.topic, "altered": true }))?);
@@ -197,11 +211,22 @@ fn replication_factor(topic: &TopicInfo) -> usize {
         .map_or(0, |first| first.replicas.len())
 }
 
+fn sizes(admin: &mut Admin, only: Option<&TopicInfo>) -> Result<Sizes, Error> {
+    let sizes = with_progress("Asking for sizes", || Sizes::gather(admin, only))?;
+    // Users who may not describe the cluster are common, and would see this at every call.
+    let denied = Some(ErrorCode::ClusterAuthorizationFailed.code());
+    if let Some((_, error)) = sizes.failures.iter().find(|(_, it)| it.code() != denied) {
+        print_note(format_args!("warning: sizes may be missing: {error}"));
+    }
+    Ok(sizes)
+}
+
 fn list(admin: &mut Admin, all: bool, out: &mut Output, as_json: bool) -> Result<(), Stop> {
     let topics = admin
         .topics()?
         .into_iter()
         .filter(|topic| all || !topic.internal);
+    let sizes = sizes(admin, None)?;
     if as_json {
         let entry = |topic: TopicInfo| {
             json!({
@@ -209,6 +234,8 @@ fn list(admin: &mut Admin, all: bool, out: &mut Output, as_json: bool) -> Result
                 "partitions": topic.partitions.len(),
                 "replication_factor": replication_factor(&topic),
                 "internal": topic.internal,
+                "size_bytes": sizes.topic(&topic),
+                "all_replicas_bytes": sizes.all_replicas(&topic.name),
             })
         };
         return Ok(json(out, &topics.map(entry).collect::<Vec<_>>())?);
@@ -218,11 +245,12 @@ fn list(admin: &mut Admin, all: bool, out: &mut Output, as_json: bool) -> Result
             topic.name.clone(),
             topic.partitions.len().to_string(),
             replication_factor(&topic).to_string(),
+            or_dash(sizes.topic(&topic).map(format_size)),
         ]
     };
     Ok(table(
         out,
-        ["TOPIC", "PARTITIONS", "REPLICAS"],
+        ["TOPIC", "PARTITIONS", "REPLICAS", "SIZE"],
         topics.map(row),
     )?)
 }
@@ -234,27 +262,17 @@ fn describe(
     out: &mut Output,
     as_json: bool,
 ) -> Result<(), Stop> {
-    let topic = admin.topic(name)?;
+    let topic = admin
+        .topic(name)
+        .map_err(|error| with_nearest(admin, name, error))?;
     let mut settings = admin.topic_config(name)?;
     settings.retain(|setting| all || setting.overridden);
-    // Only a leader can tell a partition's offsets.
-    let led = topic
-        .partitions
-        .iter()
-        .filter(|partition| partition.leader.is_some());
-    let led: Vec<_> = led
-        .map(|partition| TopicPartition::new(name, partition.index))
-        .collect();
-    let mut bounds = admin
-        .offsets(&led, Position::Start)?
-        .into_iter()
-        .zip(admin.offsets(&led, Position::End)?);
-    let partitions = topic.partitions.iter().map(|partition| {
-        (
-            partition,
-            partition.leader.and_then(|_| bounds.next()).unzip(),
-        )
-    });
+    let sizes = sizes(admin, Some(&topic))?;
+    let all =
+        Vec::from_iter((topic.partitions.iter()).map(|it| TopicPartition::new(name, it.index)));
+    let logs = admin.log_ranges(&all.iter().collect())?;
+    let bounds = (all.iter()).map(|it| logs.get(it).map(|log| (log.start, log.end)).unzip());
+    let partitions = topic.partitions.iter().zip(bounds);
     if as_json {
         let partitions = partitions.map(|(partition, (start, end))| {
             json!({
@@ -264,6 +282,7 @@ fn describe(
                 "in_sync": partition.in_sync,
                 "start_offset": start,
                 "end_offset": end,
+                "size_bytes": sizes.partition(name, partition),
             })
         });
         let config: serde_json::Map<_, _> = settings
@@ -288,11 +307,20 @@ fn describe(
             ids(&partition.in_sync),
             or_dash(start),
             or_dash(end),
+            or_dash(sizes.partition(name, partition).map(format_size)),
         ]
     });
     table(
         out,
-        ["PARTITION", "LEADER", "REPLICAS", "IN-SYNC", "START", "END"],
+        [
+            "PARTITION",
+            "LEADER",
+            "REPLICAS",
+            "IN-SYNC",
+            "START",
+            "END",
+            "SIZE",
+        ],
         rows,
     )?;
     if !settings.is_empty() {
@@ -300,8 +328,8 @@ fn describe(
         let source = |overridden| if overridden { "topic" } else { "broker" }.to_owned();
         let rows = settings.into_iter().map(|setting| {
             [
-                setting.name,
-                or_dash(setting.value),
+                setting.name.clone(),
+                shown_value(&setting.name, setting.value.as_deref()),
                 source(setting.overridden),
             ]
         });

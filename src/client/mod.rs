@@ -47,12 +47,15 @@ mod share_record;
 mod transactional_producer;
 
 pub use acknowledgement::{AcknowledgeType, FailedAcknowledgement};
+#[cfg(feature = "cli")]
+pub(crate) use admin::{
+    ActiveProducer, ConfigResource, Election, GroupOffsets, LogDirUse, QuorumInfo, QuorumMember,
+    Quota, QuotaEntity, ReplicaUse, TransactionInfo,
+};
 pub use admin::{
     Admin, BrokerInfo, ClusterInfo, GroupInfo, MemberInfo, NewTopic, PartitionInfo, Setting,
     ShareOffset, TopicInfo,
 };
-#[cfg(feature = "cli")]
-pub(crate) use admin::{GroupKind, GroupOffsets};
 pub use assignor::Assignor;
 pub use config::{
     Acks, AcquireMode, Compression, ConnectionConfig, ConsumerConfig, GroupConfig, GroupProtocol,

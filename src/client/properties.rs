@@ -93,6 +93,15 @@ impl ConnectionConfig {
 
     /// Also returns the properties that were ignored.
     pub(crate) fn read_file(self, path: &Path) -> Result<(Self, Vec<String>), Error> {
+        self.read_file_as(path, path.display())
+    }
+
+    /// Errors call the file `name`.
+    pub(crate) fn read_file_as(
+        self,
+        path: &Path,
+        name: impl std::fmt::Display,
+    ) -> Result<(Self, Vec<String>), Error> {
         let read = || {
             let bytes = std::fs::read(path).map_err(Error::config)?;
             let properties = read_properties(&bytes).map_err(Error::config)?;
@@ -108,7 +117,7 @@ impl ConnectionConfig {
                 .collect();
             Ok((config, unused))
         };
-        read().map_err(|error: Error| error.about(path.display()))
+        read().map_err(|error: Error| error.about(name))
     }
 
     fn uses(&self, key: &str) -> bool {

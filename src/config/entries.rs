@@ -6,6 +6,13 @@ use std::fmt;
 use super::unknown::excerpt;
 
 pub(super) const ENV_PREFIX: &str = "HAYASE_";
+/// The variables that name the command line's brokers, in both spellings, and its profile. They are no
+/// settings, although the first two are near misses of `bootstrap.user`.
+pub const CLIENT_VARIABLES: [&str; 3] = [
+    "HAYASE_BOOTSTRAP_SERVERS",
+    "HAYASE_BOOTSTRAP_SERVER",
+    "HAYASE_PROFILE",
+];
 
 /// A reason not to start, with the location of the setting to fix.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use super::entries::{
-    ConfigEntries, ConfigEntry, ConfigError, ENV_PREFIX, Findings, Precedence, Warning,
+    CLIENT_VARIABLES, ConfigEntries, ConfigEntry, ConfigError, ENV_PREFIX, Findings, Precedence,
+    Warning,
 };
 use super::layers::{Layers, Overrides};
 use super::properties::read_properties;
@@ -320,7 +321,7 @@ fn read(sources: &Sources, warnings: &mut Vec<Warning>) -> Result<Vec<ConfigEntr
     }
     entries.extend(sources.env.iter().filter_map(|(variable, value)| {
         let name = variable.strip_prefix(ENV_PREFIX)?;
-        Some(ConfigEntry {
+        (!CLIENT_VARIABLES.contains(&variable.as_str())).then(|| ConfigEntry {
             key: name.to_ascii_lowercase().replace('_', "."),
             value: value.clone(),
             precedence: Precedence::Environment,

@@ -46,6 +46,8 @@ mod voters;
 pub use container::{CONTAINER_HTTP_ADDRESS, is_inherited};
 pub use describe::ConfigDescription;
 pub use dynamic::{ConfigScope, Edit, InvalidConfig};
+#[cfg(feature = "cli")]
+pub use entries::CLIENT_VARIABLES;
 pub use group::GroupConfig;
 pub use layers::{Layers, Overrides};
 pub use listeners::Endpoint;

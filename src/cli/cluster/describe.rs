@@ -1,12 +1,17 @@
 //! `hayase cluster describe`: the brokers, the controller, and the partitions that need attention.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 
 use serde::Serialize;
 
 use crate::cli::output::{Output, Stop, counted, ids, json, or_dash, table};
-use crate::client::Admin;
+use crate::cli::progress::with_progress;
+use crate::client::{Admin, Error, ErrorKind};
 use crate::escape::escaped;
+
+/// How many rows of partitions or replicas are shown without `--all`.
+const FIRST_ROWS: usize = 10;
 
 #[derive(Serialize)]
 struct Description {
@@ -56,19 +61,81 @@ struct PartitionSummary {
     leader: Option<i32>,
     replicas: Vec<i32>,
     in_sync: Vec<i32>,
+    /// Only for one without a leader.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    waits_for: Option<Awaited>,
+}
+
+/// The brokers whose return gives a partition a leader without losing records.
+#[derive(Serialize, PartialEq, Eq, PartialOrd, Ord)]
+struct Awaited {
+    brokers: Vec<i32>,
+    /// Whether all must return, so that their logs can be compared. Otherwise any one is enough.
+    needs_all: bool,
+}
+
+impl Awaited {
+    fn in_words(&self) -> String {
+        match (self.brokers.len(), self.needs_all) {
+            (1, _) => format!("broker {}", self.brokers[0]),
+            (_, true) => format!("all of brokers {}", ids(&self.brokers)),
+            (_, false) => format!("any of brokers {}", ids(&self.brokers)),
+        }
+    }
+}
+
+fn find_awaited(
+    admin: &mut Admin,
+    leaderless: &mut [PartitionSummary],
+    brokers: &[BrokerSummary],
+) -> Result<(), Error> {
+    let topics = BTreeSet::from_iter(leaderless.iter().map(|it| it.topic.as_str()));
+    let sets = match admin.eligible_leaders(&Vec::from_iter(topics)) {
+        // Such a broker keeps the last leader in the ISR.
+        Err(error) if error.kind() == ErrorKind::Unsupported => Vec::new(),
+        sets => sets?,
+    };
+    let sets = BTreeMap::from_iter(
+        sets.iter()
+            .map(|it| ((it.partition.topic.as_str(), it.partition.partition), it)),
+    );
+    let is_down = |id: &i32| brokers.iter().all(|it| it.id != *id || it.fenced);
+    for each in leaderless {
+        let sets = sets.get(&(each.topic.as_str(), each.partition));
+        let (eligible, last_known) =
+            sets.map_or((&[][..], &[][..]), |it| (&it.eligible, &it.last_known));
+        let complete = [&each.in_sync, eligible].concat();
+        let needs_all = complete.is_empty();
+        let mut awaited = match (needs_all, last_known) {
+            (false, _) => complete,
+            (true, []) => each.replicas.clone(),
+            (true, last_known) => last_known.to_vec(),
+        };
+        // If all are up, it waits for a log that is damaged or still loading.
+        if awaited.iter().any(is_down) {
+            awaited.retain(is_down);
+        }
+        awaited.sort_unstable();
+        each.waits_for = Some(Awaited {
+            brokers: awaited,
+            needs_all,
+        });
+    }
+    Ok(())
 }
 
 pub(super) fn run(
     admin: &mut Admin,
     check: bool,
+    all: bool,
     out: &mut Output,
     as_json: bool,
 ) -> Result<(), Stop> {
-    let description = Description::gather(admin)?;
+    let description = with_progress("Asking the brokers", || Description::gather(admin))?;
     let printed = if as_json {
         json(out, &description)
     } else {
-        description.print(out)
+        description.print(if all { usize::MAX } else { FIRST_ROWS }, out)
     };
     let faults = description.faults();
     if check && !faults.is_empty() {
@@ -89,6 +156,7 @@ impl Description {
                 leader: each.leader,
                 replicas: each.replicas,
                 in_sync: each.in_sync,
+                waits_for: None,
             }));
         }
         let (mut damaged, mut silent) = (Vec::new(), Vec::new());
@@ -127,11 +195,12 @@ impl Description {
                 replicas: all.iter().filter(|p| p.replicas.contains(&id)).count(),
             }
         });
-        let (brokers, partitions) = (brokers.collect(), all.len());
-        let (leaderless, under_replicated) = all
+        let (brokers, partitions) = (Vec::from_iter(brokers), all.len());
+        let (mut leaderless, under_replicated): (Vec<_>, _) = all
             .into_iter()
             .filter(|each| each.leader.is_none() || each.in_sync.len() < each.replicas.len())
             .partition(|each| each.leader.is_none());
+        find_awaited(admin, &mut leaderless, &brokers)?;
         Ok(Self {
             id: cluster.cluster_id,
             auto_rebalance: cluster.rebalances_by_itself,
@@ -174,7 +243,7 @@ impl Description {
         Some(format!("see {topic}-{partition} on broker {broker}"))
     }
 
-    fn print(&self, out: &mut Output) -> std::io::Result<()> {
+    fn print(&self, max_rows: usize, out: &mut Output) -> std::io::Result<()> {
         let id = escaped(&self.id);
         match self.controller {
             Some(controller) => writeln!(out, "Cluster {id}, controller {controller}\n")?,
@@ -231,7 +300,8 @@ impl Description {
             "\n{partitions}: {leaderless} leaderless, {short} under-replicated"
         )?;
         if leaderless + short > 0 {
-            self.print_unhealthy(out)?;
+            self.print_causes(out)?;
+            self.print_unhealthy(max_rows, out)?;
         }
         if !self.damaged.is_empty() {
             writeln!(
@@ -248,8 +318,9 @@ impl Description {
             table(
                 out,
                 ["TOPIC", "PARTITION", "BROKER"],
-                self.damaged.iter().map(row),
+                self.damaged.iter().take(max_rows).map(row),
             )?;
+            print_rest(self.damaged.len(), max_rows, out)?;
         }
         if !self.silent.is_empty() {
             writeln!(
@@ -261,19 +332,67 @@ impl Description {
         Ok(())
     }
 
-    fn print_unhealthy(&self, out: &mut Output) -> std::io::Result<()> {
+    /// One line for each set of brokers that partitions wait for, and for each broker that is behind.
+    fn print_causes(&self, out: &mut Output) -> std::io::Result<()> {
+        let (mut waiting, mut behind) = (BTreeMap::new(), BTreeMap::new());
+        for awaited in self
+            .leaderless
+            .iter()
+            .filter_map(|it| it.waits_for.as_ref())
+        {
+            *waiting.entry(awaited).or_insert(0) += 1;
+        }
+        for each in &self.under_replicated {
+            for id in each.replicas.iter().filter(|id| !each.in_sync.contains(id)) {
+                *behind.entry(id).or_insert(0) += 1;
+            }
+        }
+        for (awaited, count) in waiting {
+            writeln!(
+                out,
+                "  {count} leaderless, waiting for {}",
+                awaited.in_words()
+            )?;
+        }
+        for (id, count) in behind {
+            writeln!(out, "  {count} under-replicated, without broker {id}")?;
+        }
+        Ok(())
+    }
+
+    fn print_unhealthy(&self, max_rows: usize, out: &mut Output) -> std::io::Result<()> {
         writeln!(out)?;
         let unhealthy = self.leaderless.iter().chain(&self.under_replicated);
-        let rows = unhealthy.map(|each| {
+        let rows = unhealthy.take(max_rows).map(|each| {
             [
                 each.topic.clone(),
                 each.partition.to_string(),
                 or_dash(each.leader),
                 ids(&each.replicas),
                 ids(&each.in_sync),
+                or_dash(each.waits_for.as_ref().map(Awaited::in_words)),
             ]
         });
-        let headings = ["TOPIC", "PARTITION", "LEADER", "REPLICAS", "IN-SYNC"];
-        table(out, headings, rows)
+        let headings = [
+            "TOPIC",
+            "PARTITION",
+            "LEADER",
+            "REPLICAS",
+            "IN-SYNC",
+            "WAITS-FOR",
+        ];
+        table(out, headings, rows)?;
+        print_rest(
+            self.leaderless.len() + self.under_replicated.len(),
+            max_rows,
+            out,
+        )
+    }
+}
+
+fn print_rest(rows: usize, max_rows: usize, out: &mut Output) -> std::io::Result<()> {
+    match rows.saturating_sub(max_rows) {
+        0 => Ok(()),
+        rest => writeln!(out, "and {rest} more, which --all lists"),
     }
 }

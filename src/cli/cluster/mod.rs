@@ -1,11 +1,15 @@
 //! `hayase cluster`: seeing a cluster, and changing which brokers hold what.
 
 mod describe;
+mod dirs;
 mod drain;
+mod elect;
 mod plan;
+mod reassign;
 mod rebalance;
 mod recover;
 mod tree;
+mod voters;
 
 use std::io::Write;
 
@@ -21,6 +25,8 @@ Examples:
   hayase cluster describe
   hayase cluster tree /brokers/topics/orders
   hayase cluster rebalance --remove 4 --throttle 50MiB --execute
+  hayase cluster elect --execute
+  hayase cluster dirs
   hayase cluster drain 2
   hayase cluster unregister 4
   hayase cluster recover --data-dir /srv/hayase";
@@ -33,6 +39,9 @@ pub(super) enum Action {
         /// Fail unless there is a controller, every broker is live and every replica is in sync
         #[arg(long)]
         check: bool,
+        /// List every such partition, and not only the first ten
+        #[arg(short, long)]
+        all: bool,
     },
     /// Show the live state in the layout that Kafka kept in ZooKeeper
     #[command(after_help = "Example:\n  hayase cluster tree /consumers/billing/offsets")]
@@ -44,6 +53,31 @@ pub(super) enum Action {
     /// Plan an even spread of replicas, leaders, bytes and traffic, and with --execute apply it
     #[command(after_help = "Example:\n  hayase cluster rebalance --throttle 50MiB --execute")]
     Rebalance(rebalance::Args),
+    /// Plan to put one partition on chosen brokers, and with --execute move it
+    #[command(after_help = "Example:\n  hayase cluster reassign orders -p 0 --to 4,2,3 --execute")]
+    Reassign(reassign::Args),
+    /// Plan to elect preferred leaders, or with --unclean any, and with --execute elect them
+    #[command(
+        after_help = "Example:\n  hayase cluster elect --unclean --topic orders -p 0 --execute"
+    )]
+    Elect(elect::Args),
+    /// Show the brokers' log directories, or where a topic's replicas are
+    #[command(after_help = "Example:\n  hayase cluster dirs --topic orders")]
+    Dirs(dirs::List),
+    /// Plan to move a replica to another directory of its broker, and with --execute begin
+    #[command(
+        after_help = "Example:\n  hayase cluster move-dir orders -p 0 --broker 1 --to /mnt/b/hayase --execute"
+    )]
+    MoveDir(dirs::Move),
+    /// Show the voters and the observers of the metadata quorum
+    #[command(after_help = "Example:\n  hayase cluster quorum --json | jq .controller")]
+    Quorum,
+    /// Make a running controller a voter, with --execute
+    #[command(after_help = "Example:\n  hayase cluster add-voter 4 --execute")]
+    AddVoter(voters::NewVoter),
+    /// Take a node's vote away, with --execute
+    #[command(after_help = "Example:\n  hayase cluster remove-voter 3 --execute")]
+    RemoveVoter(voters::Voter),
     /// Take leadership off a broker for maintenance, until --undo
     #[command(after_help = "Example:\n  hayase cluster drain 2\n  hayase cluster drain 2 --undo")]
     Drain(drain::Args),
@@ -67,7 +101,14 @@ pub(super) fn run(args: AdminArgs<Action>) -> Result<(), Failure> {
         return with_output(|out| recover.run(out, as_json));
     }
     args.run(|action, admin, out, as_json| match action {
-        Action::Describe { check } => describe::run(admin, check, out, as_json),
+        Action::Describe { check, all } => describe::run(admin, check, all, out, as_json),
+        Action::Elect(elect) => elect.run(admin, out, as_json),
+        Action::Reassign(reassign) => reassign.run(admin, out, as_json),
+        Action::Dirs(dirs) => dirs.run(admin, out, as_json),
+        Action::MoveDir(moved) => moved.run(admin, out, as_json),
+        Action::Quorum => voters::describe(admin, out, as_json),
+        Action::AddVoter(voter) => voter.add(admin, out, as_json),
+        Action::RemoveVoter(voter) => voter.remove(admin, out, as_json),
         Action::Tree { path } => tree::run(admin, &path, out, as_json),
         Action::Rebalance(rebalance) => rebalance.run(admin, out, as_json),
         Action::Drain(drain) => drain.run(admin, out, as_json),

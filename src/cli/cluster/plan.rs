@@ -18,6 +18,16 @@ pub(super) struct Move {
 }
 
 impl Move {
+    /// Outside a plan, where its size does not matter.
+    pub fn new(partition: TopicPartition, from: Vec<i32>, to: Vec<i32>) -> Self {
+        Self {
+            partition,
+            from,
+            to,
+            size_bytes: 0,
+        }
+    }
+
     pub fn added(&self) -> impl Iterator<Item = &i32> + Clone {
         self.to.iter().filter(|id| !self.from.contains(id))
     }

@@ -10,12 +10,14 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use super::plan::{Move, Plan};
-use crate::cli::output::{Output, Stop, counted, json, print_note};
-use crate::client::{Admin, Error, TopicPartition};
+use crate::cli::output::{Output, Stop, counted, json};
+use crate::cli::progress::Progress;
+use crate::client::{Admin, ConfigResource, Error, TopicPartition};
 use crate::config::{AUTO_REBALANCE, Edit};
 use crate::load::Size;
 use crate::metadata::balance::Goals;
 use crate::runtime::stop_signals;
+use crate::tools::names::with_nearest;
 
 const RATE_KEYS: [&str; 2] = [
     "leader.replication.throttled.rate",
@@ -26,7 +28,6 @@ const REPLICA_KEYS: [&str; 2] = [
     "follower.replication.throttled.replicas",
 ];
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
-const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 /// How long a broker may take to learn what the controller has done.
 const METADATA_PROPAGATION_TIMEOUT: Duration = Duration::from_secs(30);
 const CLEANUP_HINT: &str = "`hayase cluster rebalance --cancel` ends all moves and throttles";
@@ -67,7 +68,7 @@ pub(in crate::cli) struct Args {
     auto: Option<String>,
 }
 
-fn parse_rate(text: &str) -> Result<u64, String> {
+pub(super) fn parse_rate(text: &str) -> Result<u64, String> {
     match text.parse::<Size>()?.0 {
         rate @ 1024.. => Ok(rate.min(i64::MAX as u64)),
         _ => Err("the least is 1KiB".to_owned()),
@@ -107,16 +108,15 @@ impl Args {
     }
 
     fn plan(&self, admin: &mut Admin) -> Result<Plan, Stop> {
-        let moving = admin.reassignments()?.len();
-        if moving > 0 {
-            let moving = counted(moving, "move");
-            let reason = format!("wait for the {moving} in progress; {CLEANUP_HINT}");
-            return Err(Stop::Failed(reason));
-        }
+        refuse_while_moving(admin)?;
         let topics = match &self.topic[..] {
             [] => admin.topics()?,
             names => (names.iter().collect::<BTreeSet<_>>().into_iter())
-                .map(|name| admin.topic(name))
+                .map(|name| {
+                    admin
+                        .topic(name)
+                        .map_err(|error| with_nearest(admin, name, error))
+                })
                 .collect::<Result<_, _>>()?,
         };
         let goals = Goals {
@@ -142,7 +142,19 @@ fn set_automatic(
     Ok(writeln!(out, "Automatic rebalancing is {state}.")?)
 }
 
-fn apply(admin: &mut Admin, moves: &[Move], throttle: Option<u64>) -> Result<(), Stop> {
+pub(super) fn refuse_while_moving(admin: &mut Admin) -> Result<(), Stop> {
+    match admin.reassignments()?.len() {
+        0 => Ok(()),
+        moving => {
+            let moving = counted(moving, "move");
+            Err(Stop::Failed(format!(
+                "wait for the {moving} in progress; {CLEANUP_HINT}"
+            )))
+        }
+    }
+}
+
+pub(super) fn apply(admin: &mut Admin, moves: &[Move], throttle: Option<u64>) -> Result<(), Stop> {
     let interrupted = Arc::new(AtomicBool::new(false));
     for signal in stop_signals() {
         // A second signal exits without the cleanup.
@@ -186,7 +198,8 @@ fn is_among(moves: &[Move], partition: &TopicPartition) -> bool {
 fn execute_moves(admin: &mut Admin, moves: &[Move], interrupted: &AtomicBool) -> Result<(), Stop> {
     let targets = moves.iter().map(|m| (&m.partition, Some(&m.to[..])));
     admin.reassign(&targets.collect::<Vec<_>>())?;
-    let (mut moved_at, mut reported_at) = (Instant::now(), Instant::now());
+    let mut moved_at = Instant::now();
+    let progress = Progress::counting("Moving", "partitions", Some(moves.len() as u64));
     loop {
         let mut moving = admin.reassignments()?;
         moving.retain(|each| is_among(moves, &each.partition));
@@ -205,10 +218,7 @@ fn execute_moves(admin: &mut Admin, moves: &[Move], interrupted: &AtomicBool) ->
         if interrupted.load(Ordering::Relaxed) {
             return Err(Stop::Failed("interrupted".to_owned()));
         }
-        if reported_at.elapsed() >= PROGRESS_INTERVAL {
-            reported_at = Instant::now();
-            print_note(format_args!("{} to go", counted(moving.len(), "partition")));
-        }
+        progress.set(moves.len().saturating_sub(moving.len()) as u64);
         std::thread::sleep(POLL_INTERVAL);
     }
     let partitions: Vec<_> = moves.iter().map(|each| &each.partition).collect();
@@ -289,7 +299,10 @@ impl Throttled {
         for broker in admin.cluster()?.brokers {
             if involved.contains(&broker.id) {
                 self.brokers.push(broker.id);
-                admin.alter_broker_config(broker.id, &RATE_KEYS.map(|key| (key, Some(&*rate))))?;
+                admin.change_config(
+                    ConfigResource::Broker(broker.id),
+                    &RATE_KEYS.map(|key| (key, Some(&*rate))),
+                )?;
             }
         }
         Ok(())
@@ -303,8 +316,12 @@ impl Throttled {
                 outcome => outcome?,
             }
         }
-        let cleared = (self.brokers.iter())
-            .map(|id| admin.alter_broker_config(*id, &RATE_KEYS.map(|key| (key, None))));
+        let cleared = (self.brokers.iter()).map(|id| {
+            admin.change_config(
+                ConfigResource::Broker(*id),
+                &RATE_KEYS.map(|key| (key, None)),
+            )
+        });
         cleared.collect::<Vec<_>>().into_iter().collect()
     }
 }

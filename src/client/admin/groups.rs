@@ -6,7 +6,7 @@ use kafka_protocol::messages::{
     consumer_group_describe_response, describe_groups_response,
 };
 
-use super::{Admin, AdminTarget, Effect, Setting, only};
+use super::{Admin, AdminTarget, ConfigResource, Effect, Setting, only};
 use crate::client::engine::group::messages::{
     CONSUMER, check_commit, commit_request, committed, decode_assignment, offsets_request,
 };
@@ -14,9 +14,6 @@ use crate::client::engine::wire::{ClientRequest, text};
 use crate::client::engine::{NO_EPOCH, OffsetAndEpoch};
 use crate::client::{Error, ErrorKind, TopicPartition};
 use crate::protocol::ErrorCode;
-
-const GROUP_RESOURCE: i8 = 32;
-const SOURCE_GROUP: i8 = 8;
 
 /// A group and its members.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -302,7 +299,7 @@ impl Admin {
 
     /// All settings of a group, ordered by name. The group need not exist.
     pub fn group_config(&mut self, id: &str) -> Result<Vec<Setting>, Error> {
-        (self.describe_config(GROUP_RESOURCE, SOURCE_GROUP, id)).map_err(about(id))
+        self.config(ConfigResource::Group(id))
     }
 
     /// Changes the named settings of a group, such as `share.auto.offset.reset`, all or none. A value
@@ -312,8 +309,7 @@ impl Admin {
         id: &str,
         changes: &[(&str, Option<&str>)],
     ) -> Result<(), Error> {
-        self.alter_config(AdminTarget::Controller, GROUP_RESOURCE, id, changes)
-            .map_err(about(id))
+        self.change_config(ConfigResource::Group(id), changes)
     }
 
     /// Deletes a group that has no members, and its offsets.

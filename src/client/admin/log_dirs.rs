@@ -3,10 +3,15 @@
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
+use kafka_protocol::messages::alter_replica_log_dirs_request::{
+    AlterReplicaLogDir, AlterReplicaLogDirTopic,
+};
 use kafka_protocol::messages::describe_log_dirs_request::DescribableLogDirTopic;
-use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse};
+use kafka_protocol::messages::{
+    AlterReplicaLogDirsRequest, DescribeLogDirsRequest, DescribeLogDirsResponse,
+};
 
-use super::{Admin, AdminTarget, Effect, TopicInfo};
+use super::{Admin, AdminTarget, Effect, TopicInfo, only};
 use crate::client::engine::wire::text;
 use crate::client::{Error, TopicPartition};
 use crate::protocol::{DAMAGED_REPLICAS_TAG, TRAFFIC_TAG};
@@ -67,6 +72,29 @@ impl Admin {
     ) -> Result<Vec<LogDirUse>, Error> {
         let reply = self.ask_once(AdminTarget::Broker(id), &log_dirs_request(only));
         (reply.and_then(read_log_dirs)).map_err(|error| error.about(format_args!("broker {id}")))
+    }
+
+    /// Starts moving a broker's replica to another of its directories.
+    pub(crate) fn move_to_dir(
+        &mut self,
+        id: i32,
+        partition: &TopicPartition,
+        path: &str,
+    ) -> Result<(), Error> {
+        let topic = AlterReplicaLogDirTopic::default()
+            .with_name(text(&partition.topic))
+            .with_partitions(vec![partition.partition]);
+        let dir = AlterReplicaLogDir::default()
+            .with_path(text(path))
+            .with_topics(vec![topic]);
+        let request = AlterReplicaLogDirsRequest::default().with_dirs(vec![dir]);
+        self.call(
+            AdminTarget::Broker(id),
+            Effect::Idempotent,
+            &request,
+            |reply| Error::check(only(only(reply.results)?.partitions)?.error_code, None),
+        )
+        .map_err(|error| error.at(&partition.topic, partition.partition))
     }
 }
 

@@ -2,11 +2,15 @@
 
 mod acls;
 mod bulk;
+mod configs;
 mod groups;
 mod log_dirs;
 mod placement;
+mod quorum;
+mod quotas;
 mod share_groups;
 mod topics;
+mod transactions;
 mod users;
 
 use std::fmt;
@@ -15,10 +19,17 @@ use std::time::{Duration, Instant};
 use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, MetadataResponse};
 
 pub(crate) use self::bulk::GroupOffsets;
+pub(crate) use self::configs::ConfigResource;
+pub use self::configs::Setting;
 pub(crate) use self::groups::GroupKind;
 pub use self::groups::{GroupInfo, MemberInfo};
+pub(crate) use self::log_dirs::{LogDirUse, ReplicaUse};
+pub(crate) use self::placement::Election;
+pub(crate) use self::quorum::{QuorumInfo, QuorumMember};
+pub(crate) use self::quotas::{Quota, QuotaEntity};
 pub use self::share_groups::ShareOffset;
-pub use self::topics::{NewTopic, PartitionInfo, Setting, TopicInfo};
+pub use self::topics::{NewTopic, PartitionInfo, TopicInfo};
+pub(crate) use self::transactions::{ActiveProducer, TransactionInfo};
 use super::engine::Poller;
 use super::engine::cluster::{ClusterClient, LinkId, RETRY_BACKOFF, metadata_request};
 use super::engine::wire::{ClientRequest, text};
@@ -58,6 +69,7 @@ enum AdminTarget<'a> {
     Controller,
     Broker(i32),
     Coordinator(&'a str),
+    TransactionCoordinator(&'a str),
 }
 
 /// Whether a request may be retried after a lost response.
@@ -112,6 +124,17 @@ impl Admin {
             id: reply.cluster_id.map(|id| id.to_string()),
             brokers,
         })
+    }
+
+    /// Fails at once for a broker that a call would wait for until its timeout.
+    pub(crate) fn require_live_broker(&mut self, id: i32) -> Result<(), Error> {
+        let live = Vec::from_iter(self.cluster()?.brokers.iter().map(|it| it.id));
+        match live.contains(&id) {
+            true => Ok(()),
+            false => Err(Error::config(format!(
+                "broker {id} is not live; the live ones are {live:?}"
+            ))),
+        }
     }
 
     /// The settings that it connected with.
@@ -192,8 +215,11 @@ impl Admin {
     fn route(&mut self, target: AdminTarget<'_>, deadline: Instant) -> Result<LinkId, Error> {
         let (node, host, port) = match target {
             AdminTarget::Any => return Ok(LinkId::ANY),
-            AdminTarget::Coordinator(group) => {
-                let request = FindCoordinatorRequest::default().with_key(text(group));
+            AdminTarget::Coordinator(key) | AdminTarget::TransactionCoordinator(key) => {
+                let key_type = matches!(target, AdminTarget::TransactionCoordinator(_)).into();
+                let request = FindCoordinatorRequest::default()
+                    .with_key(text(key))
+                    .with_key_type(key_type);
                 let reply = self.exchange(LinkId::ANY, Effect::Idempotent, &request, deadline)?;
                 Error::check(reply.error_code, reply.error_message.as_deref())?;
                 (reply.node_id, reply.host, reply.port)

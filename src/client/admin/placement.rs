@@ -1,24 +1,20 @@
-//! Brokers, the metadata quorum, and moving replicas. Only the command line uses these.
+//! Brokers, leaders, and moving replicas. Only the command line uses these.
 
 use kafka_protocol::messages::alter_partition_reassignments_request::{
     ReassignablePartition, ReassignableTopic,
 };
-use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
-use kafka_protocol::messages::describe_quorum_response::ReplicaState;
+use kafka_protocol::messages::describe_topic_partitions_request::{Cursor, TopicRequest};
 use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 use kafka_protocol::messages::{
-    AlterPartitionReassignmentsRequest, BrokerId, DescribeClusterRequest, DescribeQuorumRequest,
-    ElectLeadersRequest, ListPartitionReassignmentsRequest, UnregisterBrokerRequest,
+    AlterPartitionReassignmentsRequest, BrokerId, DescribeClusterRequest,
+    DescribeTopicPartitionsRequest, ElectLeadersRequest, ListPartitionReassignmentsRequest,
+    UnregisterBrokerRequest,
 };
 
-use super::topics::{OPERATION_APPEND, OPERATION_DELETE, OPERATION_SET, OPERATION_SUBTRACT};
-use super::{Admin, AdminTarget, BrokerInfo, Effect, ITEMS_PER_REQUEST, check_change, ids, only};
+use super::{Admin, AdminTarget, BrokerInfo, Effect, ITEMS_PER_REQUEST, check_change, ids};
 use crate::client::engine::wire::text;
-use crate::client::{Error, TopicPartition};
-use crate::config::Edit;
+use crate::client::{Error, ErrorKind, TopicPartition};
 use crate::protocol::{AUTO_REBALANCE_TAG, DRAINED_TAG, ErrorCode};
-
-const BROKER_RESOURCE: i8 = 4;
 
 /// Every registered broker, whether or not it is live.
 pub(crate) struct DescribedCluster {
@@ -34,13 +30,17 @@ pub(crate) struct DescribedBroker {
     pub is_drained: bool,
 }
 
-/// The metadata quorum, as its leader sees it.
-pub(crate) struct QuorumInfo {
-    pub leader: i32,
-    pub term: i32,
-    pub voters: Vec<i32>,
-    /// The voters that the leader has not heard from lately.
-    pub silent: Vec<i32>,
+#[derive(Clone, Copy)]
+pub(crate) enum Election {
+    Preferred = 0,
+    Unclean = 1,
+}
+
+/// The replicas that may lead a partition whose ISR is empty (KIP-966).
+pub(crate) struct EligibleLeaders {
+    pub partition: TopicPartition,
+    pub eligible: Vec<i32>,
+    pub last_known: Vec<i32>,
 }
 
 /// A partition whose replicas are being moved.
@@ -49,9 +49,6 @@ pub(crate) struct OngoingReassignment {
     pub adding: Vec<i32>,
     pub removing: Vec<i32>,
 }
-
-/// Longer than the pause between the heartbeats that voters answer.
-const SILENT_VOTER_MS: i64 = 1000;
 
 impl Admin {
     pub(crate) fn describe_cluster(&mut self) -> Result<DescribedCluster, Error> {
@@ -76,46 +73,6 @@ impl Admin {
             cluster_id: reply.cluster_id.to_string(),
             rebalances_by_itself: (reply.unknown_tagged_fields).contains_key(&AUTO_REBALANCE_TAG),
             brokers,
-        })
-    }
-
-    /// `None`, without retries, if the broker can reach no controller.
-    pub(crate) fn quorum(&mut self) -> Result<Option<QuorumInfo>, Error> {
-        let topic = TopicData::default()
-            .with_topic_name(text("__cluster_metadata"))
-            .with_partitions(vec![PartitionData::default()]);
-        let request = DescribeQuorumRequest::default().with_topics(vec![topic]);
-        self.call(AdminTarget::Any, Effect::Idempotent, &request, |reply| {
-            let state = Error::check(reply.error_code, None)
-                .and_then(|()| only(only(reply.topics)?.partitions))
-                .and_then(|state| Error::check(state.error_code, None).map(|()| state));
-            let state = match state {
-                Err(error) if error.is_transient() => return Ok(None),
-                state => state?,
-            };
-            let id = |voter: &ReplicaState| *voter.replica_id;
-            let mut voters: Vec<_> = state.current_voters.iter().map(id).collect();
-            voters.sort_unstable();
-            voters.dedup();
-            let latest_ms = state
-                .current_voters
-                .iter()
-                .map(|it| it.last_fetch_timestamp)
-                .max();
-            let is_silent =
-                |it: &&ReplicaState| Some(it.last_fetch_timestamp + SILENT_VOTER_MS) < latest_ms;
-            let silent = state
-                .current_voters
-                .iter()
-                .filter(is_silent)
-                .map(id)
-                .collect();
-            Ok((*state.leader_id >= 0).then_some(QuorumInfo {
-                leader: *state.leader_id,
-                term: state.leader_epoch,
-                voters,
-                silent,
-            }))
         })
     }
 
@@ -191,11 +148,23 @@ impl Admin {
     /// Elects each partition's preferred leader, if that replica is live and in the ISR.
     pub(crate) fn elect_preferred(&mut self, partitions: &[&TopicPartition]) -> Result<(), Error> {
         let passed_over = [
-            ErrorCode::ElectionNotNeeded,
             ErrorCode::PreferredLeaderNotAvailable,
             ErrorCode::UnknownTopicOrPartition,
-        ]
-        .map(|code| code.code());
+        ];
+        self.elect(Election::Preferred, partitions, &passed_over)
+    }
+
+    /// Fails for a partition that needs an election and cannot have it, unless the reason is
+    /// `passed_over`.
+    pub(crate) fn elect(
+        &mut self,
+        election: Election,
+        partitions: &[&TopicPartition],
+        passed_over: &[ErrorCode],
+    ) -> Result<(), Error> {
+        let is_failure = |code: i16| {
+            (passed_over.iter().chain(&[ErrorCode::ElectionNotNeeded])).all(|it| it.code() != code)
+        };
         for partitions in partitions.chunks(ITEMS_PER_REQUEST) {
             let topics = partitions.chunk_by(|a, b| a.topic == b.topic).map(|group| {
                 TopicPartitions::default()
@@ -203,6 +172,7 @@ impl Admin {
                     .with_partitions(group.iter().map(|each| each.partition).collect())
             });
             let request = ElectLeadersRequest::default()
+                .with_election_type(election as i8)
                 .with_topic_partitions(Some(topics.collect()))
                 .with_timeout_ms(self.timeout_ms());
             self.call(
@@ -211,42 +181,74 @@ impl Admin {
                 &request,
                 |reply| {
                     Error::check(reply.error_code, None)?;
-                    (reply.replica_election_results.iter())
-                        .flat_map(|topic| &topic.partition_result)
-                        .filter(|each| !passed_over.contains(&each.error_code))
-                        .try_for_each(|each| {
-                            Error::check(each.error_code, each.error_message.as_deref())
-                        })
+                    for topic in &reply.replica_election_results {
+                        for each in topic
+                            .partition_result
+                            .iter()
+                            .filter(|it| is_failure(it.error_code))
+                        {
+                            // Kafka counts these as retriable, but they last until a broker returns.
+                            Error::check(each.error_code, each.error_message.as_deref()).map_err(
+                                |error| {
+                                    let lasts = matches!(
+                                        error.refused_with(),
+                                        Some(
+                                            ErrorCode::PreferredLeaderNotAvailable
+                                                | ErrorCode::EligibleLeadersNotAvailable
+                                        )
+                                    );
+                                    let error = error.at(&topic.topic, each.partition_id);
+                                    if lasts {
+                                        error.of_kind(ErrorKind::Config)
+                                    } else {
+                                        error
+                                    }
+                                },
+                            )?;
+                        }
+                    }
+                    Ok(())
                 },
             )?;
         }
         Ok(())
     }
 
-    /// Like [`Self::alter_topic_config`], for one live broker.
-    pub(crate) fn alter_broker_config(
+    /// For each leaderless partition of `topics`, which must be in order.
+    pub(crate) fn eligible_leaders(
         &mut self,
-        id: i32,
-        changes: &[(&str, Option<&str>)],
-    ) -> Result<(), Error> {
-        self.alter_config(
-            AdminTarget::Broker(id),
-            BROKER_RESOURCE,
-            &id.to_string(),
-            changes,
-        )
-        .map_err(|error| error.about(format_args!("broker {id}")))
-    }
-
-    /// Changes one of the defaults for all brokers.
-    pub(crate) fn edit_cluster_config(&mut self, key: &str, edit: &Edit) -> Result<(), Error> {
-        let change = match edit {
-            Edit::Set(value) => (key, OPERATION_SET, Some(&**value)),
-            Edit::Delete => (key, OPERATION_DELETE, None),
-            Edit::Append(value) => (key, OPERATION_APPEND, Some(&**value)),
-            Edit::Subtract(value) => (key, OPERATION_SUBTRACT, Some(&**value)),
-        };
-        self.edit_config(AdminTarget::Any, BROKER_RESOURCE, "", [change].into_iter())
+        topics: &[&str],
+    ) -> Result<Vec<EligibleLeaders>, Error> {
+        let mut found = Vec::new();
+        for mut names in topics.chunks(ITEMS_PER_REQUEST) {
+            let mut cursor = None;
+            loop {
+                let asked = names
+                    .iter()
+                    .map(|name| TopicRequest::default().with_name(text(name)));
+                let request = DescribeTopicPartitionsRequest::default()
+                    .with_topics(asked.collect())
+                    .with_cursor(cursor);
+                let reply = self.call(AdminTarget::Any, Effect::Idempotent, &request, Ok)?;
+                for topic in reply.topics {
+                    let name = topic.name.unwrap_or_default();
+                    let leaderless = topic.partitions.into_iter().filter(|it| *it.leader_id < 0);
+                    found.extend(leaderless.map(|each| EligibleLeaders {
+                        partition: TopicPartition::new(name.as_str(), each.partition_index),
+                        eligible: ids(&each.eligible_leader_replicas.unwrap_or_default()),
+                        last_known: ids(&each.last_known_elr.unwrap_or_default()),
+                    }));
+                }
+                let Some(next) = reply.next_cursor else { break };
+                names = &names[names.partition_point(|name| *name < next.topic_name.as_str())..];
+                cursor = Some(
+                    Cursor::default()
+                        .with_topic_name(next.topic_name)
+                        .with_partition_index(next.partition_index),
+                );
+            }
+        }
+        Ok(found)
     }
 
     pub(crate) fn unregister_broker(&mut self, id: i32) -> Result<(), Error> {

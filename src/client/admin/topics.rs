@@ -5,29 +5,23 @@ use std::time::Instant;
 
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
-use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
-use kafka_protocol::messages::incremental_alter_configs_request::{
-    AlterConfigsResource, AlterableConfig,
+use kafka_protocol::messages::delete_records_request::{
+    DeleteRecordsPartition, DeleteRecordsTopic,
 };
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
 use kafka_protocol::messages::{
-    CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest, DescribeConfigsRequest,
-    IncrementalAlterConfigsRequest,
+    CreatePartitionsRequest, CreateTopicsRequest, DeleteRecordsRequest, DeleteTopicsRequest,
 };
 
-use super::{Admin, AdminTarget, Effect, ITEMS_PER_REQUEST, check_change, ids, only};
+use super::{
+    Admin, AdminTarget, ConfigResource, Effect, ITEMS_PER_REQUEST, Setting, check_change, ids, only,
+};
 use crate::client::engine::cluster::{RETRY_BACKOFF, metadata_request};
 use crate::client::engine::wire::text;
 use crate::client::engine::{ConsumerEngine, Poller};
 use crate::client::{ConsumerConfig, Error, IsolationLevel, Position, TopicPartition};
-use crate::protocol::TopicId;
+use crate::protocol::{ErrorCode, TopicId};
 
-const TOPIC_RESOURCE: i8 = 2;
-const SOURCE_TOPIC: i8 = 1;
-pub(super) const OPERATION_SET: i8 = 0;
-pub(super) const OPERATION_DELETE: i8 = 1;
-pub(super) const OPERATION_APPEND: i8 = 2;
-pub(super) const OPERATION_SUBTRACT: i8 = 3;
 const BROKER_DEFAULT: i16 = -1;
 
 /// A topic to create. What is not set is the broker's default.
@@ -100,18 +94,6 @@ pub struct PartitionInfo {
     /// The in-sync replicas (ISR).
     pub in_sync: Vec<i32>,
     pub(crate) leader_epoch: i32,
-}
-
-/// One setting of a topic or a group.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Setting {
-    /// Kafka's name for it.
-    pub name: String,
-    /// Its value in effect, unless it has none or that is secret.
-    pub value: Option<String>,
-    /// Whether it is set on the topic or the group, and not inherited from the broker.
-    pub overridden: bool,
 }
 
 impl TopicInfo {
@@ -273,35 +255,7 @@ impl Admin {
 
     /// All settings of a topic, ordered by name.
     pub fn topic_config(&mut self, name: &str) -> Result<Vec<Setting>, Error> {
-        (self.describe_config(TOPIC_RESOURCE, SOURCE_TOPIC, name)).map_err(about(name))
-    }
-
-    /// `own_source` is the source of the values that are set on the resource itself.
-    pub(super) fn describe_config(
-        &mut self,
-        resource_type: i8,
-        own_source: i8,
-        name: &str,
-    ) -> Result<Vec<Setting>, Error> {
-        let resource = DescribeConfigsResource::default()
-            .with_resource_type(resource_type)
-            .with_resource_name(text(name))
-            .with_configuration_keys(None);
-        let request = DescribeConfigsRequest::default().with_resources(vec![resource]);
-        let configs = self.call(AdminTarget::Any, Effect::Idempotent, &request, |reply| {
-            let result = only(reply.results)?;
-            Error::check(result.error_code, result.error_message.as_deref())
-                .map(|()| result.configs)
-        })?;
-        let mut settings: Vec<_> = (configs.into_iter())
-            .map(|config| Setting {
-                name: config.name.to_string(),
-                value: config.value.map(|value| value.to_string()),
-                overridden: config.config_source == own_source,
-            })
-            .collect();
-        settings.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(settings)
+        self.config(ConfigResource::Topic(name))
     }
 
     /// Changes the named settings of a topic, all or none. A value of `None` returns a setting to
@@ -311,45 +265,54 @@ impl Admin {
         name: &str,
         changes: &[(&str, Option<&str>)],
     ) -> Result<(), Error> {
-        self.alter_config(AdminTarget::Controller, TOPIC_RESOURCE, name, changes)
-            .map_err(about(name))
+        self.change_config(ConfigResource::Topic(name), changes)
     }
 
-    pub(super) fn alter_config(
+    /// Deletes each partition's records before its offset. After an error, those of other partitions
+    /// may be gone.
+    pub(crate) fn delete_records(
         &mut self,
-        target: AdminTarget<'_>,
-        resource_type: i8,
-        name: &str,
-        changes: &[(&str, Option<&str>)],
+        before: &BTreeMap<&TopicPartition, i64>,
     ) -> Result<(), Error> {
-        let operation = |value: Option<_>| value.map_or(OPERATION_DELETE, |_| OPERATION_SET);
-        let edits = (changes.iter()).map(|&(key, value)| (key, operation(value), value));
-        self.edit_config(target, resource_type, name, edits)
-    }
-
-    /// Each edit is a key, an operation and its operand.
-    pub(super) fn edit_config<'a>(
-        &mut self,
-        target: AdminTarget<'_>,
-        resource_type: i8,
-        name: &str,
-        edits: impl Iterator<Item = (&'a str, i8, Option<&'a str>)>,
-    ) -> Result<(), Error> {
-        let configs = edits.map(|(key, operation, value)| {
-            AlterableConfig::default()
-                .with_name(text(key))
-                .with_config_operation(operation)
-                .with_value(value.map(text))
-        });
-        let resource = AlterConfigsResource::default()
-            .with_resource_type(resource_type)
-            .with_resource_name(text(name));
-        let request = IncrementalAlterConfigsRequest::default()
-            .with_resources(vec![resource.with_configs(configs.collect())]);
-        self.call(target, Effect::Idempotent, &request, |reply| {
-            only(reply.responses)
-                .and_then(|result| Error::check(result.error_code, result.error_message.as_deref()))
-        })
+        let by_leader = self.by_leader(before.keys().copied().collect())?;
+        if by_leader.values().map(Vec::len).sum::<usize>() < before.len() {
+            return Err(Error::refusal(ErrorCode::LeaderNotAvailable, None));
+        }
+        for (leader, led) in by_leader {
+            for chunk in led.chunks(ITEMS_PER_REQUEST) {
+                let topics = chunk.chunk_by(|a, b| a.topic == b.topic).map(|run| {
+                    let partitions = run.iter().map(|each| {
+                        DeleteRecordsPartition::default()
+                            .with_partition_index(each.partition)
+                            .with_offset(before[each])
+                    });
+                    DeleteRecordsTopic::default()
+                        .with_name(text(&run[0].topic))
+                        .with_partitions(partitions.collect())
+                });
+                let request = DeleteRecordsRequest::default()
+                    .with_topics(topics.collect())
+                    .with_timeout_ms(self.timeout_ms());
+                self.call(
+                    AdminTarget::Broker(leader),
+                    Effect::Idempotent,
+                    &request,
+                    |reply| {
+                        reply.topics.iter().try_for_each(|topic| {
+                            topic.partitions.iter().try_for_each(|each| {
+                                let is_refused =
+                                    each.error_code == ErrorCode::PolicyViolation.code();
+                                let why = is_refused
+                                    .then_some("the topic's cleanup.policy must include delete");
+                                Error::check(each.error_code, why)
+                                    .map_err(|error| error.at(&topic.name, each.partition_index))
+                            })
+                        })
+                    },
+                )?;
+            }
+        }
+        Ok(())
     }
 
     /// The offset of `position` in each of `partitions`, in their order.

@@ -40,11 +40,7 @@ impl Handshake {
         matches!(self.stage, HandshakeStage::Versions)
     }
 
-    /// The newest version of `R` that both sides speak.
-    pub fn version_of<R: ClientRequest>(&self) -> Result<i16, Error> {
-        self.version_within::<R>(R::CLIENT_VERSIONS)
-    }
-
+    /// The newest version of `R` in this range that the broker serves.
     pub fn version_within<R: ClientRequest>(
         &self,
         (oldest, newest): (i16, i16),

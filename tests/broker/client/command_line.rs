@@ -24,7 +24,7 @@ fn a_topic_from_creation_to_deletion() {
     );
     assert_eq!(
         shell.ok("topic list"),
-        "TOPIC   PARTITIONS  REPLICAS\norders  2           1\n"
+        "TOPIC   PARTITIONS  REPLICAS  SIZE\norders  2           1         0 B\n"
     );
     shell.run("produce orders -p 1", b"a\nb\n", 0);
     let described = shell.json("topic describe orders");
@@ -136,7 +136,7 @@ fn a_group_resumes_shows_its_lag_and_is_reset_only_on_request() {
     assert_eq!(shell.ok("consume t -g g -n 2"), "0\n1\n");
     assert_eq!(
         shell.json("group list"),
-        json!([{ "id": "g", "state": "Empty", "members": 0, "type": "consumer" }])
+        json!([{ "id": "g", "state": "Empty", "members": 0, "type": "consumer", "protocol": "classic", "lag": 3, "known_lag": 3 }])
     );
     let described = shell.ok("group describe g");
     assert!(
@@ -173,7 +173,7 @@ fn a_reset_says_when_it_misses_its_target_and_refuses_what_looks_like_a_slip() {
     shell.fails(
         "group reset g -t t --to 3 --execute",
         1,
-        "group g was not found",
+        "group g: group id not found",
     );
     assert_eq!(shell.json("group list"), json!([]));
     shell.ok("group reset g -t t --to 3 --execute --create");

@@ -283,7 +283,7 @@ fn a_share_group_from_creation_to_deletion_on_the_command_line() {
             .unwrap()
             .contains(&"jobs".to_owned())
     );
-    let listed = json!({ "id": "jobs", "state": "Empty", "members": 0, "type": "share" });
+    let listed = json!({ "id": "jobs", "state": "Empty", "members": 0, "type": "share", "protocol": "share", "lag": 6, "known_lag": 6 });
     assert!(
         shell
             .json("group list")

@@ -7,6 +7,7 @@
 mod metadata;
 
 use std::collections::VecDeque;
+use std::net::Ipv6Addr;
 use std::time::{Duration, Instant};
 
 pub(in crate::client) use self::metadata::metadata_request;
@@ -25,6 +26,7 @@ pub(in crate::client) const RETRY_BACKOFF: Duration = Duration::from_millis(50);
 pub(super) const FAILURE_BACKOFF: Duration = Duration::from_secs(1);
 /// New partitions are noticed within this time.
 const METADATA_MAX_AGE: Duration = Duration::from_secs(60);
+const DEFAULT_PORT: u16 = 9092;
 const METADATA_LINK_IDLE: Duration = Duration::from_secs(2);
 
 /// One of a cluster's connections.
@@ -443,14 +445,24 @@ fn parse_address(entry: &str, security: &ClientSecurity) -> Result<String, Error
         return Err(Error::config(message));
     }
     let address = listener.map_or(entry, |(_, address)| address);
+    let bare = address
+        .strip_prefix('[')
+        .and_then(|it| it.strip_suffix(']'));
+    if let Ok(ip) = bare.unwrap_or(address).parse::<Ipv6Addr>() {
+        return Ok(format!("[{ip}]:{DEFAULT_PORT}"));
+    }
+    // Digits alone are a port that lacks its host.
+    let is_host =
+        |text: &str| !text.contains(['/', ' ']) && text.contains(|it: char| !it.is_ascii_digit());
     match address.rsplit_once(':') {
+        None if is_host(address) => Ok(format!("{address}:{DEFAULT_PORT}")),
         Some((host, port))
             if !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok() =>
         {
             Ok(address.to_owned())
         }
         _ => Err(Error::config(format!(
-            "the bootstrap server {entry:?} is not HOST:PORT"
+            "the bootstrap server {entry:?} is not HOST or HOST:PORT"
         ))),
     }
 }
