@@ -285,6 +285,8 @@ fn a_transaction_in_doubt_is_named_and_can_be_committed() {
     let before_marker = fs::read(&path).unwrap();
     producer.end(&mut client, true).unwrap();
     assert_eq!(committed_in(&mut client, "t", 0), ["debit"]);
+    // A successor starts only once the commit is complete. Until then a restart would repeat the marker.
+    Producer::start(&mut client, "p", V1, 60_000);
     broker.kill();
     fs::write(path, before_marker).unwrap();
     let (_, plan) = run(&["repair", "--data-dir", broker.data_dir().to_str().unwrap()]);
