@@ -20,6 +20,7 @@ fn cells(setting: &Setting) -> String {
     let keys: Vec<_> = setting.keys().map(|key| code(key.name)).collect();
     let default = setting
         .keys()
+        .chain([&setting.key])
         .find_map(|key| Some(key.scaled(key.default?)))
         .unwrap_or_default();
     let default = if default == i64::MAX.to_string() {
