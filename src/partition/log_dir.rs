@@ -63,6 +63,10 @@ pub(super) struct LogDir<D: Disk> {
     /// Held while the journals are replayed into logs that have failed.
     pub replays: Semaphore,
     pub replay_requests: RefCell<Vec<ReplayRequest>>,
+    /// Held while the file of a downloaded chunk has a name.
+    pub cache_naming: Semaphore,
+    /// Held for a write to such a file. Each takes a kernel worker, which competes for the shard's core.
+    pub cache_writes: Semaphore,
 }
 
 impl<D: Disk> LogDir<D> {
@@ -81,6 +85,8 @@ impl<D: Disk> LogDir<D> {
             left_folders: RefCell::default(),
             opens: Semaphore::new(CONCURRENT_OPENS),
             mends: Semaphore::new(CONCURRENT_MENDS),
+            cache_naming: Semaphore::new(1),
+            cache_writes: Semaphore::new(1),
             replays: Semaphore::new(1),
             replay_requests: RefCell::default(),
         }

@@ -34,7 +34,7 @@ pub struct TieringLimits {
     pub cache_bytes: usize,
     /// In the cache. Each keeps a file open.
     pub max_chunks: usize,
-    /// A chunk ends with the batch that makes it this large.
+    /// A chunk is no larger, unless it is one batch.
     pub chunk_bytes: u64,
 }
 
@@ -57,6 +57,8 @@ pub(super) struct RemoteUpkeep {
     pub swept_in: Cell<Option<(LeaderEpoch, u32)>>,
     /// The remote log's start when it was last swept.
     pub swept_below: Cell<Offset>,
+    /// No restored segment below this offset is left to copy.
+    pub copied_below: Cell<Offset>,
     pub described: RefCell<Option<PartitionDescription>>,
     /// When the above are forgotten, so that the store is looked at again. On the monotonic clock.
     pub recheck_ms: Cell<i64>,
@@ -147,8 +149,6 @@ pub(super) struct RemoteCache<D: Disk> {
     pub chunks: Entries<(u32, Offset), Rc<Log<D>>>,
     /// Notified when a download ends.
     pub changed: Signal,
-    /// Held while the file of a chunk has a name.
-    pub naming: Semaphore,
     limits: TieringLimits,
     places: Semaphore,
     waiting: Cell<usize>,
@@ -162,7 +162,6 @@ impl<D: Disk> RemoteCache<D> {
             snapshots: Entries::new(),
             chunks: Entries::new(),
             changed: Signal::default(),
-            naming: Semaphore::new(1),
             limits,
             places: Semaphore::new(limits.cache_bytes),
             waiting: Cell::new(0),

@@ -16,13 +16,14 @@ use object_store::local::LocalFileSystem;
 use object_store::multipart::MultipartStore;
 use object_store::path::Path;
 use object_store::{
-    ClientConfigKey, Error, ObjectStore, ObjectStoreExt, PutPayload, PutPayloadMut, RetryConfig,
+    ClientConfigKey, Error, GetOptions, ObjectStore, ObjectStoreExt, PutPayload, PutPayloadMut,
+    RetryConfig,
 };
 use reqwest::Url;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::mpsc;
 
-use super::store::{RemoteError, Store};
+use super::store::{RemoteError, STREAMED_BYTES, Store};
 use super::upload::PART_BYTES;
 use crate::runtime::bridge;
 
@@ -30,6 +31,8 @@ use crate::runtime::bridge;
 /// unfinished one, and list them nowhere else.
 const UPLOAD_ID_SUFFIX: &str = ".upload-id";
 const SHARDS_PER_THREAD: usize = 4;
+/// A download wakes its shard once for this much. One message is filled while another is handled.
+const MESSAGE_BYTES: usize = STREAMED_BYTES / 4;
 
 pub struct Bucket {
     backend: Arc<Backend>,
@@ -163,12 +166,25 @@ impl Store for Bucket {
         sent.and(uploaded.map_err(E::from))
     }
 
-    async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes, RemoteError> {
-        let get = async |it: Arc<Backend>, path| match range {
-            Some(range) => it.objects.get_range(&path, range).await,
-            None => it.objects.get(&path).await?.bytes().await,
-        };
+    async fn get(&self, key: &str) -> Result<Bytes, RemoteError> {
+        let get = async |it: Arc<Backend>, path| it.objects.get(&path).await?.bytes().await;
         self.run(key, get).await
+    }
+
+    async fn get_pieces<E: From<RemoteError>>(
+        &self,
+        key: &str,
+        range: Range<u64>,
+        mut each: impl AsyncFnMut(Vec<Bytes>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (sender, mut receiver) = mpsc::channel(1);
+        let download = self.run(key, async move |it, path| {
+            it.get_pieces(&path, range, sender).await
+        });
+        while let Some(pieces) = bridge(receiver.recv()).await {
+            each(pieces).await?;
+        }
+        Ok(download.await?)
     }
 
     async fn copy(&self, from: &str, to: &str) -> Result<(), RemoteError> {
@@ -254,6 +270,39 @@ impl Backend {
 
     async fn put(&self, path: &Path, payload: PutPayload) -> Result<(), Error> {
         self.objects.put(path, payload).await.map(drop)
+    }
+
+    /// Ends early if nobody receives.
+    async fn get_pieces(
+        &self,
+        path: &Path,
+        range: Range<u64>,
+        sender: mpsc::Sender<Vec<Bytes>>,
+    ) -> Result<(), Error> {
+        let mut body = match self.kind {
+            Kind::Cloud(_) => {
+                let options = GetOptions::new().with_range(Some(range));
+                self.objects.get_opts(path, options).await?.into_stream()
+            }
+            // The stream of a file has only 8 KiB for each switch of threads.
+            Kind::Directory(_) => (stream::iter(range.clone().step_by(MESSAGE_BYTES)))
+                .map(move |start| start..range.end.min(start + MESSAGE_BYTES as u64))
+                .then(|part| self.objects.get_range(path, part))
+                .boxed(),
+        };
+        while let Ok(permit) = sender.reserve().await {
+            let (mut pieces, mut size_bytes) = (Vec::new(), 0);
+            while size_bytes < MESSAGE_BYTES {
+                let Some(piece) = body.try_next().await? else {
+                    permit.send(pieces);
+                    return Ok(());
+                };
+                size_bytes += piece.len();
+                pieces.push(piece);
+            }
+            permit.send(pieces);
+        }
+        Ok(())
     }
 
     async fn put_parts(

@@ -41,7 +41,7 @@ pub(super) async fn put_json(
 ) -> Result<(), RemoteError> {
     let bytes = encode_json(value);
     store.put(key, bytes.clone()).await?;
-    match store.get(key, None).await? == bytes {
+    match store.get(key).await? == bytes {
         true => Ok(()),
         false => Err(RemoteError::Corrupt(key.to_owned())),
     }
@@ -51,7 +51,7 @@ pub(super) async fn get_json<T: DeserializeOwned>(
     store: &impl Store,
     key: &str,
 ) -> Result<T, RemoteError> {
-    decode_json(&store.get(key, None).await?).ok_or_else(|| RemoteError::Corrupt(key.to_owned()))
+    decode_json(&store.get(key).await?).ok_or_else(|| RemoteError::Corrupt(key.to_owned()))
 }
 
 /// What a restore needs beside the segments. It is the only object that is ever replaced.

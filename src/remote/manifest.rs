@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::layout::get_json;
 use super::store::{RemoteError, Store};
 use crate::metadata::RemoteSegment;
-use crate::protocol::crc::crc32c;
+use crate::protocol::crc::{crc32c, crc32c_append};
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::storage::snapshot::{ProducerState, RESUME};
 use crate::storage::transactions::{AbortedTxn, TXNINDEX};
@@ -58,14 +58,30 @@ impl Manifest {
         }
     }
 
-    pub async fn read_chunk(
+    /// Gives `each` the chunk's pieces, with the position of the first in the chunk. They are known to be
+    /// what was uploaded only once this has succeeded.
+    pub async fn read_chunk<E: From<RemoteError>>(
         &self,
         store: &impl Store,
-        folder: &str,
-        chunk: &Chunk,
-    ) -> Result<Bytes, RemoteError> {
+        (folder, chunk): (&str, &Chunk),
+        mut each: impl AsyncFnMut(u64, Vec<Bytes>) -> Result<(), E>,
+    ) -> Result<(), E> {
         let key = format!("{folder}/{}", self.log);
-        get_checked(store, key, Some(chunk.bytes.clone()), chunk.crc).await
+        let corrupt = || RemoteError::Corrupt(key.clone()).into();
+        let (mut crc, mut size_bytes) = (crc32c(&[]), 0);
+        let check = async |pieces: Vec<Bytes>| {
+            let position = size_bytes as u64;
+            for piece in &pieces {
+                (crc, size_bytes) = (crc32c_append(crc, piece), size_bytes + piece.len());
+            }
+            match size_bytes <= chunk.size_bytes() {
+                true => each(position, pieces).await,
+                false => Err(corrupt()),
+            }
+        };
+        store.get_pieces(&key, chunk.bytes.clone(), check).await?;
+        let is_whole = (crc, size_bytes) == (chunk.crc, chunk.size_bytes());
+        is_whole.then_some(()).ok_or_else(corrupt)
     }
 
     /// The aborted transactions that have records in the segment.
@@ -105,17 +121,16 @@ impl Manifest {
             return Ok(T::default());
         };
         let key = format!("{folder}/{name}");
-        parse(&get_checked(store, key.clone(), None, crc).await?).ok_or(RemoteError::Corrupt(key))
+        parse(&get_checked(store, key.clone(), crc).await?).ok_or(RemoteError::Corrupt(key))
     }
 }
 
 pub(super) async fn get_checked(
     store: &impl Store,
     key: String,
-    range: Option<Range<u64>>,
     crc: u32,
 ) -> Result<Bytes, RemoteError> {
-    let bytes = store.get(&key, range).await?;
+    let bytes = store.get(&key).await?;
     match crc32c(&bytes) == crc {
         true => Ok(bytes),
         false => Err(RemoteError::Corrupt(key)),

@@ -16,5 +16,5 @@ pub use bucket::Bucket;
 pub use layout::{PartitionDescription, PartitionFolder, remove_topic};
 pub use manifest::{Chunk, Manifest};
 pub use restore::{RestoredTopic, find_segments, read_topic};
-pub use store::{RemoteError, Store};
+pub use store::{RemoteError, STREAMED_BYTES, Store};
 pub use upload::{PART_BYTES, Transfer, UploadError};

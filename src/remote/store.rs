@@ -7,6 +7,8 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
+pub const STREAMED_BYTES: usize = 2 << 20;
+
 /// Its text has no credential.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RemoteError {
@@ -31,7 +33,15 @@ pub trait Store: 'static {
         next: impl AsyncFnMut() -> Result<Option<Bytes>, E>,
     ) -> Result<(), E>;
 
-    async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes, RemoteError>;
+    async fn get(&self, key: &str) -> Result<Bytes, RemoteError>;
+
+    /// Gives `each` the range in order, as it arrives. At most [`STREAMED_BYTES`] of it are in memory.
+    async fn get_pieces<E: From<RemoteError>>(
+        &self,
+        key: &str,
+        range: Range<u64>,
+        each: impl AsyncFnMut(Vec<Bytes>) -> Result<(), E>,
+    ) -> Result<(), E>;
 
     async fn copy(&self, from: &str, to: &str) -> Result<(), RemoteError>;
 

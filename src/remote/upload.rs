@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use futures_util::future::try_join_all;
+use futures_util::{TryStreamExt, stream};
 
 use super::layout::{PartitionFolder, put_json};
 use super::manifest::{Chunk, MANIFEST, Manifest, get_checked};
@@ -135,15 +136,13 @@ impl<S: Store> Transfer<'_, S> {
         manifest: &Manifest,
     ) -> Result<(), RemoteError> {
         let store = self.store;
-        for chunks in
-            (manifest.chunks.chunks(2 * self.width)).filter(|_| SafetyRule::VerifiedUploads.holds())
-        {
-            let read = async |chunk| manifest.read_chunk(store, folder, chunk).await.map(drop);
-            try_join_all(chunks.iter().map(read)).await?;
-        }
+        let chunks = (manifest.chunks.iter()).filter(|_| SafetyRule::VerifiedUploads.holds());
+        let read = |chunk| manifest.read_chunk(store, (folder, chunk), async |_, _| Ok(()));
+        (stream::iter(chunks.map(Ok::<_, RemoteError>)))
+            .try_for_each_concurrent(2 * self.width, read)
+            .await?;
         let files = manifest.files.iter();
-        let read =
-            files.map(|(name, &crc)| get_checked(store, format!("{folder}/{name}"), None, crc));
+        let read = files.map(|(name, &crc)| get_checked(store, format!("{folder}/{name}"), crc));
         try_join_all(read).await?;
         put_json(store, &format!("{folder}/{MANIFEST}"), manifest).await
     }

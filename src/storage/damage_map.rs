@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use super::bounds::Bounds;
 use super::checkpoint::Checkpoint;
-use super::error::{AtPath, Damage, LogError};
+use super::error::{AtPath, Damage, LogError, none_if_damaged};
 use super::expected_segments::{ExpectedSegments, newest_resume_after};
 use super::file_range::FileRange;
 use super::folder::{Folder, LOG, file_name};
@@ -17,7 +17,7 @@ use super::listing::Listing;
 use super::scan::Scanner;
 use super::transactions::TXNINDEX;
 use super::truncation::Truncation;
-use super::validator::{BatchExpectations, Checked, Hole, SegmentValidator, none_if_damaged};
+use super::validator::{BatchExpectations, Checked, Hole, SegmentValidator};
 use crate::protocol::batch::{Batch, Batches};
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::{Disk, DiskFile, OpenMode};

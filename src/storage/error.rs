@@ -126,3 +126,12 @@ impl ReadError {
         }
     }
 }
+
+/// Turns [`LogError::Damaged`] into `None`, and passes other errors on.
+pub(super) fn none_if_damaged<T>(result: Result<T, LogError>) -> Result<Option<T>, LogError> {
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(LogError::Damaged(_)) => Ok(None),
+        Err(error) => Err(error),
+    }
+}

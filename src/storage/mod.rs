@@ -55,8 +55,6 @@ pub use damage_map::DamageMap;
 pub use data_dir::DataDir;
 pub use error::{CopyError, Damage, LogError, ReadError};
 pub use file_range::FileRange;
-pub use log::{
-    AppendError, CopyPace, Export, FolderCopy, Log, Lookup, TailPart, TimedOffset, VerifiedRange,
-};
+pub use log::{AppendError, CopyPace, Export, FolderCopy, Log, Lookup, TailPart, TimedOffset};
 pub use open_files::{DescriptorPermit, DescriptorPool, SegmentOpenBudget, limit_open_files};
 pub use sequences::PossibleRetry;

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use super::bounds::{BOUNDS_FILE, Bounds};
 use super::checkpoint::Checkpoint;
 use super::damage_map::DamageMap;
-use super::error::{AtPath, Damage, LogError};
+use super::error::{AtPath, Damage, LogError, none_if_damaged};
 use super::folder::{
     Durability, Folder, LOG, PARTITION_METADATA_FILE, file_name, parent_of,
     partition_metadata_text, read_owner,
@@ -23,7 +23,7 @@ use super::markers::{InDoubtTransaction, RepairMarkers, unflipped_marker};
 use super::mend::{read_damaged, remove_indexes};
 use super::snapshot::{RESUME, SNAPSHOT};
 use super::truncation::Truncation;
-use super::validator::{Hole, none_if_damaged};
+use super::validator::Hole;
 use super::{expected_segments, journal, log};
 use crate::protocol::batch::{BatchHeader, Batches, HEADER_BYTES};
 use crate::protocol::{LeaderEpoch, Offset, TopicId};

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::error::{AtPath, Damage, LogError};
+use super::error::{AtPath, Damage, LogError, none_if_damaged};
 use super::folder::{Folder, LOG, file_name};
 use super::transactions::TxnRole;
 use crate::protocol::Offset;
@@ -177,6 +177,22 @@ impl<'a, D: Disk> Scanner<'a, D> {
         let bytes = self.read(batch.position, size_bytes).await?;
         self.verify(batch).await?;
         Ok(bytes)
+    }
+
+    /// Buffers `max_bytes` from the batch on, and gives them unverified. It takes less where the scan
+    /// ends, only the batch if the rest is damaged, and the whole batch in any case.
+    pub async fn load_from(
+        &mut self,
+        first: &LocatedBatch,
+        max_bytes: u64,
+    ) -> Result<Bytes, LogError> {
+        let length = max_bytes.min(self.rest.end - first.position) as usize;
+        if length > first.header.size_bytes()
+            && let Some(bytes) = none_if_damaged(self.read(first.position, length).await)?
+        {
+            return Ok(bytes);
+        }
+        self.load(first).await
     }
 
     fn buffered_from(&self, position: u64) -> usize {

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::epochs::LeaderEpochCache;
-use super::error::{Damage, LogError};
+use super::error::{Damage, LogError, none_if_damaged};
 use super::scan::{LocatedBatch, PAGE_BYTES, Scanner};
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
 use crate::protocol::{LeaderEpoch, Offset};
@@ -348,14 +348,5 @@ impl<'a, D: Disk> SegmentValidator<'a, D> {
             None => !needs_successor && batch.end() == self.size_bytes.get(),
         };
         Ok(is_confirmed && none_if_damaged(self.scanner.verify(batch).await)?.is_some())
-    }
-}
-
-/// Turns [`LogError::Damaged`] into `None`, and passes other errors on.
-pub(super) fn none_if_damaged<T>(result: Result<T, LogError>) -> Result<Option<T>, LogError> {
-    match result {
-        Ok(value) => Ok(Some(value)),
-        Err(LogError::Damaged(_)) => Ok(None),
-        Err(error) => Err(error),
     }
 }

@@ -8,9 +8,8 @@ use std::error::Error;
 use crate::coordinator::StateMachine;
 use crate::partition::env::Environment;
 use crate::protocol::Offset;
-use crate::protocol::batch::{Batch, Batches};
-use crate::runtime::DiskFile;
-use crate::storage::{Log, LogError, ReadError, VerifiedRange};
+use crate::protocol::batch::Batches;
+use crate::storage::{Log, LogError, ReadError};
 
 const READ_BYTES: u64 = 1 << 20;
 
@@ -51,10 +50,7 @@ async fn replay<E: Environment>(
     coordinator: &mut impl StateMachine,
 ) -> Result<(), Box<dyn Error>> {
     let mut scratch = Vec::new();
-    while let Some(VerifiedRange { range, .. }) = log.verify(*next, READ_BYTES).await? {
-        let bytes = range.file.read_at(range.position, range.length).await?;
-        // This keeps a file that has just been truncated from making the loop endless.
-        Batch::parse(&bytes)?;
+    while let Some(bytes) = log.read_verified(*next, READ_BYTES).await? {
         for batch in Batches::new(&bytes) {
             let batch = batch?;
             coordinator.replay_batch(&batch, &mut scratch)?;

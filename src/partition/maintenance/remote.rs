@@ -389,13 +389,15 @@ impl<E: Environment> Round<'_, E> {
 
     /// Makes a restored topic independent of the folder that it came from, one segment at a time.
     async fn copy_restored(&self) -> Result<bool, Stop> {
-        let remote = self.remote()?;
-        let segments = remote
-            .segments()
-            .take(if remote.uncopied > 0 { usize::MAX } else { 0 });
-        let Some(segment) = { segments }.find(|it| it.source.is_some()) else {
+        let (remote, copied_below) = (self.remote()?, &upkeep(self.partition).copied_below);
+        if remote.uncopied == 0 {
+            return Ok(false);
+        }
+        let mut later = remote.segments_from(copied_below.get());
+        let Some(segment) = later.find(|it| it.source.is_some()) else {
             return Ok(false);
         };
+        copied_below.set(segment.name.from);
         let (turn, transfer) = self.turn(segment.size_bytes).await;
         tiering::pace(self.partition, Copying::Upload, segment.size_bytes as usize).await;
         transfer

@@ -1,6 +1,7 @@
 //! Starts the downloads that fill the cache. Each runs in a task of its own, so it outlives the request
 //! that asked for it, and no request waits for the store unless it chooses to.
 
+use std::fmt::Display;
 use std::hash::Hash;
 use std::rc::Rc;
 
@@ -10,8 +11,8 @@ use crate::partition::env::{Environment, FileOf, ReplicaEvent};
 use crate::partition::remote_cache::{Entries, Entry, SegmentIndex, Unavailable};
 use crate::partition::state::Partition;
 use crate::partition::throttle::Copying;
-use crate::remote::{Chunk, Manifest, PartitionFolder, RemoteError};
-use crate::runtime::{Disk, OpenMode, Permit};
+use crate::remote::{Chunk, Manifest, PartitionFolder, RemoteError, STREAMED_BYTES};
+use crate::runtime::{Disk, DiskFile, OpenMode, Permit};
 use crate::storage::Log;
 use crate::storage::snapshot::ProducerState;
 
@@ -154,31 +155,41 @@ pub(super) fn chunk<E: Environment>(
                     Some(place) => place,
                     None => cache.place(size_bytes).await,
                 }));
-                let _memory = cache.memory(size_bytes).await;
+                let _memory = cache.memory(size_bytes.min(STREAMED_BYTES)).await;
                 if entry.is_abandoned(env.steady_ms()) {
                     return Ok(None);
                 }
                 pace(&partition, Copying::Download, size_bytes).await;
-                let bytes = (index
-                    .manifest
-                    .read_chunk(store_of(&partition)?, &folder, &chunk))
-                .await?;
-                env.record(ReplicaEvent::Downloaded(size_bytes as u64));
-                let uncached = |error: &dyn std::fmt::Display| {
-                    RemoteError::Failed(format!("cannot cache it: {error}"))
-                };
-                let file = unnamed_file(&partition).await.map_err(|it| uncached(&it))?;
-                let file = (partition.dir().disk.clone(), file, cache_path(&partition));
-                let log = Log::of_chunk(
-                    file,
-                    (partition.id.topic, partition.config()),
-                    (bytes, chunk.offsets.end),
-                    &index.aborted,
-                );
-                Ok(Some(Rc::new(log.await.map_err(|it| uncached(&it))?)))
+                let log = download_chunk(&partition, &index, (&folder, &chunk)).await?;
+                Ok(Some(Rc::new(log)))
             }
         },
     )
+}
+
+async fn download_chunk<E: Environment>(
+    partition: &Partition<E>,
+    index: &SegmentIndex,
+    (folder, chunk): (&str, &Chunk),
+) -> Result<Log<E::Disk>, RemoteError> {
+    fn uncached(error: impl Display) -> RemoteError {
+        RemoteError::Failed(format!("cannot cache it: {error}"))
+    }
+    let (store, size_bytes) = (store_of(partition)?, chunk.size_bytes() as u64);
+    let file = unnamed_file(partition).await.map_err(uncached)?;
+    let write = async |position, pieces| {
+        let _turn = partition.dir().cache_writes.acquire(1).await;
+        file.write_at(position, pieces).await.map_err(uncached)
+    };
+    (index.manifest.read_chunk(store, (folder, chunk), write)).await?;
+    partition.env().record(ReplicaEvent::Downloaded(size_bytes));
+    let log = Log::of_chunk(
+        (partition.dir().disk.clone(), file, cache_path(partition)),
+        (partition.id.topic, partition.config()),
+        (size_bytes, chunk.offsets.clone()),
+        &index.aborted,
+    );
+    log.await.map_err(uncached)
 }
 
 fn cache_path<E: Environment>(partition: &Partition<E>) -> std::path::PathBuf {
@@ -188,7 +199,7 @@ fn cache_path<E: Environment>(partition: &Partition<E>) -> std::path::PathBuf {
 
 /// Its space is freed when the last response that is sent from it has gone, or the broker has.
 async fn unnamed_file<E: Environment>(partition: &Partition<E>) -> std::io::Result<FileOf<E>> {
-    let _naming = partition.context.remote_cache.naming.acquire(1).await;
+    let _naming = partition.dir().cache_naming.acquire(1).await;
     let (disk, path) = (&partition.dir().disk, cache_path(partition));
     let file = disk.open(&path, OpenMode::Replace).await?;
     disk.remove_file(&path).await.map(|()| file)

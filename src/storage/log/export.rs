@@ -11,8 +11,8 @@ use super::Log;
 use crate::config::Retention;
 use crate::protocol::batch::Batches;
 use crate::protocol::{LeaderEpoch, Offset};
-use crate::runtime::{Disk, DiskFile};
-use crate::storage::error::{AtPath, LogError, ReadError};
+use crate::runtime::Disk;
+use crate::storage::error::{LogError, ReadError};
 use crate::storage::folder::file_name;
 use crate::storage::index::{Indexes, newest_record_ms};
 use crate::storage::snapshot::{ProducerState, RESUME, SNAPSHOT, parse_snapshot};
@@ -151,21 +151,13 @@ impl<D: Disk> Log<D> {
 }
 
 impl<D: Disk> Export<'_, D> {
-    /// The next batches, up to the one with which there are `enough_bytes`.
-    pub async fn next_chunk(
-        &mut self,
-        enough_bytes: u64,
-    ) -> Result<Option<ExportedChunk>, ReadError> {
+    /// The next batches, as many as fit in `max_bytes`, or else one.
+    pub async fn next_chunk(&mut self, max_bytes: u64) -> Result<Option<ExportedChunk>, ReadError> {
         let (log, end) = (self.log, self.offsets.end);
         if self.next >= end {
             return Ok(None);
         }
-        let path = || log.state.borrow().segment_with(self.next).0.path();
-        let mut bytes = Bytes::new();
-        if let Some(verified) = log.verify(self.next, enough_bytes).await? {
-            let range = verified.range;
-            bytes = (range.file.read_at(range.position, range.length).await).at(path)?;
-        }
+        let bytes = (log.read_verified(self.next, max_bytes).await?).unwrap_or_default();
         let (mut offsets, mut newest_ms, mut length) = (self.next..self.next, -1, 0);
         let headers = Batches::new(&bytes).map_while(|batch| Some(batch.ok()?.header));
         for header in headers.take_while(|header| header.last_offset() < end) {

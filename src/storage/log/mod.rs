@@ -56,7 +56,6 @@ pub use self::retries::Lookup;
 pub(super) use self::swap::CLEANED;
 pub use self::tail::TailPart;
 use self::traffic::Traffic;
-pub use self::verify::VerifiedRange;
 use super::bounds::Bounds;
 use super::checkpoint::Checkpoint;
 use super::epochs::{EPOCHS_FILE, LeaderEpochCache};

@@ -9,12 +9,11 @@ use super::{Log, LogStatus};
 use crate::protocol::batch::Batch;
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::Disk;
-use crate::storage::error::{LogError, ReadError};
+use crate::storage::error::{LogError, ReadError, none_if_damaged};
 use crate::storage::file_range::FileRange;
 use crate::storage::index::TimeEntry;
 use crate::storage::scan::{LocatedBatch, Scanner};
 use crate::storage::segment::Segment;
-use crate::storage::validator::none_if_damaged;
 
 /// The result of a look-up by timestamp.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,6 +3,8 @@
 
 use std::rc::Rc;
 
+use bytes::Bytes;
+
 use super::Log;
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::Disk;
@@ -10,6 +12,7 @@ use crate::storage::error::{Damage, LogError, ReadError};
 use crate::storage::file_range::FileRange;
 use crate::storage::folder::LOG;
 use crate::storage::listing::Listing;
+use crate::storage::scan::LocatedBatch;
 use crate::storage::segment::Segment;
 use crate::storage::validator::BatchExpectations;
 
@@ -17,6 +20,14 @@ use crate::storage::validator::BatchExpectations;
 pub struct VerifiedRange<F> {
     pub range: FileRange<F>,
     pub end: Offset,
+}
+
+#[derive(Clone, Copy)]
+enum Extent {
+    /// Up to the batch with which there are this many bytes.
+    Enough(u64),
+    /// The batches within one read of this size.
+    Loaded(u64),
 }
 
 impl<D: Disk> Log<D> {
@@ -41,10 +52,30 @@ impl<D: Disk> Log<D> {
         from: Offset,
         enough_bytes: u64,
     ) -> Result<Option<VerifiedRange<D::File>>, ReadError> {
+        let verified = self.verify_up_to(from, Extent::Enough(enough_bytes)).await;
+        Ok(verified?.map(|(range, _)| range))
+    }
+
+    /// Like [`Self::verify`], but reads the batches into memory, once: as many as fit in `max_bytes`,
+    /// or else one.
+    pub async fn read_verified(
+        &self,
+        from: Offset,
+        max_bytes: u64,
+    ) -> Result<Option<Bytes>, ReadError> {
+        let verified = self.verify_up_to(from, Extent::Loaded(max_bytes)).await;
+        Ok(verified?.map(|(verified, loaded)| loaded.slice(..verified.range.length)))
+    }
+
+    async fn verify_up_to(
+        &self,
+        from: Offset,
+        extent: Extent,
+    ) -> Result<Option<(VerifiedRange<D::File>, Bytes)>, ReadError> {
         let mut next = from;
         while self.check_in_range(from).map(|()| next < self.log_end())? {
             let (segment, end) = self.state.borrow().segment_with(next);
-            match self.verify_in(&segment, next, end, enough_bytes).await {
+            match self.verify_in(&segment, next, end, extent).await {
                 _ if segment.is_retired() => next = from,
                 Ok(None) => next = end,
                 checked => return Ok(checked?),
@@ -58,13 +89,22 @@ impl<D: Disk> Log<D> {
         segment: &Rc<Segment<D>>,
         from: Offset,
         segment_end: Offset,
-        enough_bytes: u64,
-    ) -> Result<Option<VerifiedRange<D::File>>, LogError> {
+        extent: Extent,
+    ) -> Result<Option<(VerifiedRange<D::File>, Bytes)>, LogError> {
         let Some((first, mut scanner)) = self.seek_checked(segment, from, segment_end).await?
         else {
             return Ok(None);
         };
         scanner.bypass_cache(&first).await?;
+        let (enough_bytes, loaded) = match extent {
+            Extent::Enough(enough_bytes) => (enough_bytes, None),
+            Extent::Loaded(max_bytes) => {
+                (max_bytes, Some(scanner.load_from(&first, max_bytes).await?))
+            }
+        };
+        let fits = |batch: &LocatedBatch| {
+            (loaded.as_ref()).is_none_or(|it| batch.end() - first.position <= it.len() as u64)
+        };
         let expectations = self.expectations();
         let (mut next, mut good) = (Some(first), None);
         while let Some(batch) = next {
@@ -81,7 +121,7 @@ impl<D: Disk> Log<D> {
                 break;
             }
             let end = batch.header.last_offset() + 1;
-            next = scanner.next().await.ok().flatten();
+            next = scanner.next().await.ok().flatten().filter(fits);
             next = next.filter(|next| expectations.may_follow(end, next.header.base_offset));
             if let Some(after_gap) = next.filter(|next| next.header.base_offset > end) {
                 let checked = self.check_batch_after_gap(segment, &mut scanner, &after_gap);
@@ -97,7 +137,10 @@ impl<D: Disk> Log<D> {
             min_length: length,
         };
         let end = last.header.last_offset() + 1;
-        Ok(Some(VerifiedRange { range, end }))
+        Ok(Some((
+            VerifiedRange { range, end },
+            loaded.unwrap_or_default(),
+        )))
     }
 
     pub(super) fn segment_end(&self, segment: &Segment<D>) -> Offset {

@@ -122,6 +122,18 @@ impl SimStore {
         keys.retain(|it| it.starts_with(&prefix));
         self.travel().await.map(|()| keys)
     }
+
+    async fn read(&self, key: &str, range: Range<u64>) -> Result<Bytes, RemoteError> {
+        self.travel().await?;
+        let object = self.objects.borrow().get(key).cloned();
+        let object = object.ok_or_else(|| RemoteError::NotFound(key.into()))?;
+        let within = |position: u64| object.len().min(position as usize);
+        let bytes = object.slice(within(range.start)..within(range.end));
+        Ok(match self.process {
+            Some(_) => self.with_sim(|sim| changed(sim, StoreFault::ChangesReads, bytes)),
+            None => bytes,
+        })
+    }
 }
 
 impl Store for SimStore {
@@ -151,21 +163,27 @@ impl Store for SimStore {
         Ok(self.write(Write::Delete(vec![id_key])).await?)
     }
 
-    async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes, RemoteError> {
-        self.travel().await?;
-        let object = self.objects.borrow().get(key).cloned();
-        let object = object.ok_or_else(|| RemoteError::NotFound(key.into()))?;
-        let within = |position: u64| object.len().min(position as usize);
-        let range = range.unwrap_or(0..u64::MAX);
-        let bytes = object.slice(within(range.start)..within(range.end));
-        Ok(match self.process {
-            Some(_) => self.with_sim(|sim| changed(sim, StoreFault::ChangesReads, bytes)),
-            None => bytes,
-        })
+    async fn get(&self, key: &str) -> Result<Bytes, RemoteError> {
+        self.read(key, 0..u64::MAX).await
+    }
+
+    async fn get_pieces<E: From<RemoteError>>(
+        &self,
+        key: &str,
+        range: Range<u64>,
+        mut each: impl AsyncFnMut(Vec<Bytes>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut rest = self.read(key, range).await?;
+        let thirds = [rest.len() / 3; 2].map(|length| rest.split_to(length));
+        each(thirds.into()).await?;
+        if self.process.is_some() {
+            self.with_sim(|sim| failure(sim, StoreFault::CutsRequests))?;
+        }
+        each(vec![rest]).await
     }
 
     async fn copy(&self, from: &str, to: &str) -> Result<(), RemoteError> {
-        self.put(to, self.get(from, None).await?).await
+        self.put(to, self.get(from).await?).await
     }
 
     async fn list_folders(&self, folder: &str) -> Result<Vec<String>, RemoteError> {

@@ -79,12 +79,16 @@ fn check_segment(sim: &Sim, partition: usize, segment: &RemoteSegment) -> Checke
         let (manifest, mut bytes) = (Manifest::read(&store, &folder).await?, Vec::new());
         for (file, &crc) in &manifest.files {
             let key = format!("{folder}/{file}");
-            if crc32c::crc32c(&store.get(&key, None).await?) != crc {
+            if crc32c::crc32c(&store.get(&key).await?) != crc {
                 return Err(RemoteError::Corrupt(key));
             }
         }
         for chunk in &manifest.chunks {
-            bytes.extend_from_slice(&manifest.read_chunk(&store, &folder, chunk).await?);
+            let keep = async |_, pieces: Vec<bytes::Bytes>| {
+                bytes.extend(pieces.concat());
+                Ok::<_, RemoteError>(())
+            };
+            manifest.read_chunk(&store, (&folder, chunk), keep).await?;
         }
         Ok(bytes)
     };

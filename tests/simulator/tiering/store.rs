@@ -19,7 +19,7 @@ pub enum StoreFault {
     LosesAnswers,
     /// A request fails, and its write takes effect seconds later.
     WritesLate,
-    /// A multipart upload fails between two parts, or a removal between two objects.
+    /// A multipart upload fails between two parts, a download half-way, or a removal between two objects.
     CutsRequests,
     /// A put is acknowledged, and nothing is stored.
     LosesWrites,

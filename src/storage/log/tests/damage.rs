@@ -23,12 +23,8 @@ impl fmt::Display for TestPeer {
 
 impl PeerReplica for TestPeer {
     async fn read(&mut self, offset: Offset) -> Result<Bytes, MendError> {
-        match self.0.verify(offset, 250).await {
-            Ok(Some(VerifiedRange { range, .. })) => Ok(range
-                .file
-                .read_at(range.position, range.length)
-                .await
-                .unwrap()),
+        match self.0.read_verified(offset, 250).await {
+            Ok(Some(bytes)) => Ok(bytes),
             Ok(None) | Err(ReadError::OutOfRange) => Ok(Bytes::new()),
             Err(_) => Err(MendError::Unavailable),
         }
