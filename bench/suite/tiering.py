@@ -11,20 +11,32 @@ import itertools
 import os
 import shutil
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 from chaos import wire
 from chaos.check import segments
 from launcher.system import DEADLINE_S, HOST, Failure, free_port, run
-from tiering.store import BROKER_SETTINGS, Bucket, seaweedfs, with_store
+from tiering.store import BROKER_SETTINGS, Bucket, seaweedfs, weed, with_store
 from tiering.tiers import Tiers, metric, tiers
 
 from .brokers import Brokers, hayase
 from .host import MIB
-from .session import Report, Session, amount, main, make_parser, positive, table, workload_file
+from .session import (
+    Report,
+    Session,
+    amount,
+    build_release,
+    main,
+    make_parser,
+    positive,
+    table,
+    workload_file,
+)
 
 TOPIC, LIVE_TOPIC = "history", "live"
 BACKLOG_PARTITIONS, BULK_PARTITIONS = 4, 16
@@ -33,6 +45,7 @@ RANGE_BYTES, DOWNLOADS = 4 * MIB, 12
 WARM_UP_S = 1
 TIERED = "remote.storage.enable=true"
 HEADER = ["Measure", "Beside", "Figure", "The other", "Ratio", "Each round", "Target"]
+IN_NAMESPACE = "HAYASE_BENCH_NAMESPACE"
 READS = itertools.count(1)
 Row = list[str]
 
@@ -80,12 +93,43 @@ class Rig:
             self.brokers.wait_for(f"the uploads of {topic}", partial(probe, partition))
 
 
+def enter_network_namespace(binary: Path | None) -> None:
+    """Starts this command again in a namespace of its own, whose loopback it may slow down."""
+    if not os.environ.get(IN_NAMESPACE):
+        # Nothing can be fetched in there.
+        weed()
+        flags = [*sys.argv[1:], f"--binary={binary or build_release()}"]
+        command = ["unshare", "--net", sys.executable, "-m", "suite.tiering", *flags]
+        os.execvpe(command[0], command, os.environ | {IN_NAMESPACE: "1"})
+    run("ip", "link", "set", "lo", "up")
+
+
+@contextlib.contextmanager
+def link_from(store: wire.Address, mbit: int | None) -> Iterator[None]:
+    """Limits what the store sends, as a network would."""
+    if not mbit:
+        yield
+        return
+    run("tc", *"qdisc add dev lo root handle 1: htb".split())
+    run("tc", *f"class add dev lo classid 1:1 htb rate {mbit}mbit burst 256k cburst 256k".split())
+    run("tc", *f"filter add dev lo u32 match ip sport {store[1]} 0xffff flowid 1:1".split())
+    try:
+        yield
+    finally:
+        run("tc", *"qdisc del dev lo root".split())
+
+
 @contextlib.contextmanager
 def rig(session: Session, arguments: argparse.Namespace, name: str, count: int) -> Iterator[Rig]:
     home, core = session.data / f"{name}-store", arguments.store_core
     pinned = ["taskset", "--cpu-list", session.load_core if core is None else core]
+    # A real store is on other machines, and never makes a client wait for its core.
+    pinned += ["chrt", "--idle", "0"]
     with hayase(session, name, count, settings=BROKER_SETTINGS) as brokers:
-        with seaweedfs(home, session.out / f"{name}-store.log", pinned) as store:
+        with (
+            seaweedfs(home, session.out / f"{name}-store.log", pinned) as store,
+            link_from(store, arguments.store_mbit),
+        ):
             yield Rig(session, brokers, store)
         shutil.rmtree(home)
 
@@ -112,9 +156,10 @@ def download(rig: Rig, seconds: float) -> float:
 def consume(rig: Rig, seconds: float) -> float:
     """MiB/s of a reader from the topic's start, for at most so long."""
     flags = ["--producers=0", "--rate=0", "--warmup=0s", f"--duration={seconds * 1000:.0f}ms"]
-    return float(
-        rig.bench(f"read-{next(READS)}", "backlog-none", TOPIC, *flags)["consumed_mib_per_sec"]
-    )
+    # Given the broker's process, a run would end with a sync of its whole disk, and so of the cache.
+    flags += [f"--bootstrap-server={rig.brokers.bootstrap}", f"--topic={TOPIC}"]
+    report = rig.session.bench(f"read-{next(READS)}", workload_file("backlog-none"), *flags)
+    return float(report["consumed_mib_per_sec"])
 
 
 def empty_cache(rig: Rig) -> None:
@@ -134,7 +179,7 @@ def live(
         end, rates = time.monotonic() + WARM_UP_S + arguments.seconds, []
         time.sleep(WARM_UP_S / 2)
         while read and not writing.done():
-            rates.append(read(max(0.2, end - time.monotonic())))
+            rates.append(read(max(1, end - time.monotonic())))
     return writing.result()["produce_latency_us"]["p99"] / 1000, rates[0] if rates else 0
 
 
@@ -258,6 +303,8 @@ def measure(session: Session, arguments: argparse.Namespace) -> str:
         with session.step(name):
             rows += PARTS[name](session, arguments)
     where = "the load's core" if arguments.store_core is None else f"core {arguments.store_core}"
+    if arguments.store_mbit:
+        where += f", behind {arguments.store_mbit:,} Mbit/s"
     return (
         f"{table(HEADER, rows, 2)}\nMedians of {arguments.rounds} rounds, with "
         f"{arguments.mebibytes:,} MiB of history and {arguments.live_rate:,} live records/s. "
@@ -274,7 +321,10 @@ if __name__ == "__main__":
     add("--seconds", type=positive, default=3, metavar="N", help="of a run of live writes (3)")
     add("--live-rate", type=positive, default=20_000, metavar="N", help="records/s (20000)")
     add("--store-core", type=int, metavar="N", help="for SeaweedFS (that of the load)")
+    add("--store-mbit", type=positive, metavar="N", help="the store's link, as root (no limit)")
     arguments = parser.parse_args()
     if not set(arguments.parts) <= set(PARTS):
         parser.error(f"the parts are {', '.join(PARTS)}")
+    if arguments.store_mbit:
+        enter_network_namespace(arguments.binary)
     main(parser, arguments, lambda session: measure(session, arguments))
