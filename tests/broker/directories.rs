@@ -89,6 +89,23 @@ fn folders_of_t(dir: &Path) -> Vec<String> {
 }
 
 #[test]
+fn the_command_line_shows_directories_and_moves_a_replica() {
+    let (_root, a, b) = two_dirs();
+    let broker = Broker::builder().data_dir(list(&[&a, &b])).start();
+    let (shell, client) = (Shell(broker.address().to_string()), &mut broker.client());
+    client.create_topic("t", 2);
+    let (partition, to) = (partition_in(client, 0), b.to_str().unwrap());
+    let moving = format!("cluster move-dir t -p {partition} --broker 1 --to");
+    shell.fails(&format!("{moving} /elsewhere"), 1, to);
+    shell.ok(&format!("{moving} {to}/"));
+    assert_eq!(homes(client)[&partition], 0);
+    shell.ok(&format!("{moving} {to} --execute"));
+    wait_for_home(client, partition, 1);
+    assert_eq!(shell.ok("cluster dirs --topic t").matches(to).count(), 2);
+    assert_eq!(shell.ok("cluster dirs").matches("online").count(), 2);
+}
+
+#[test]
 fn replicas_spread_evenly_and_outlast_a_crash_and_a_new_order_of_the_list() {
     let (root, a, b) = two_dirs();
     let metadata = root.path().join("metadata");

@@ -1,7 +1,11 @@
 """`hayase produce` and `hayase consume` beside other clients."""
 
 import json
+import os
+import pty
 import random
+import select
+import subprocess
 
 import pytest
 from harness import groups
@@ -39,6 +43,35 @@ def test_java_reads_what_hayase_produce_wrote_with_each_codec(broker):
     assert [record[1:] for _, record in rows] == [
         (*pair, f"codec={codec}") for codec in CODECS for pair in [("a", value), ("b", NULL)]
     ]
+
+
+def test_blank_lines_at_the_end_of_typed_input_are_no_records(broker):
+    broker.create_topic("typed", 1)
+    ours, theirs = pty.openpty()
+    os.write(ours, b"one\n\ntwo\n\n\n\x04")
+    command = [HAYASE, "produce", "typed", "-b", broker.address]
+    subprocess.run(command, stdin=theirs, timeout=DEADLINE_S, check=True)
+    os.close(ours)
+    os.close(theirs)
+    assert run(HAYASE, "consume", "typed", "-e", "-b", broker.address) == "one\n\ntwo\n"
+
+
+def test_only_a_terminal_is_shown_progress(broker):
+    broker.create_topic("slow", 1)
+    command = [HAYASE, "produce", "slow", "-b", broker.address]
+    ours, theirs = pty.openpty()
+    pipe, terminal = subprocess.PIPE, {**os.environ, "TERM": "xterm"}
+    with (
+        subprocess.Popen(command, stdin=pipe, stderr=pipe, env=terminal) as piped,
+        subprocess.Popen(command, stdin=pipe, stderr=theirs, env=terminal),
+    ):
+        shown = b""
+        while shown.count(b"Producing: 0 records") < 5:
+            assert select.select([ours], [], [], DEADLINE_S)[0], shown
+            shown += os.read(ours, 4096)
+        assert piped.communicate(timeout=DEADLINE_S)[1] == b""
+    os.close(ours)
+    os.close(theirs)
 
 
 class HayaseMember(Member):

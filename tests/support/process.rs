@@ -26,6 +26,8 @@ pub fn without_settings(mut command: Command) -> Command {
             command.env_remove(name);
         }
     }
+    // Hides the developer's own profiles.
+    command.env("XDG_CONFIG_HOME", "/nonexistent");
     command.stdin(Stdio::null());
     command
 }

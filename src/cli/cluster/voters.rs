@@ -119,6 +119,9 @@ impl Voter {
             )))
         };
         let member = match Vec::from_iter(matching)[..] {
+            [only] if only.directory.is_nil() => {
+                return refuse("has no directory id, as with controller.quorum.voters");
+            }
             [only] => only,
             [] if is_voter => return refuse("is not a voter"),
             [] if quorum.voters.contains(&id) => return refuse("is a voter already"),

@@ -184,6 +184,8 @@ impl Admin {
                     for (&each, range) in chunk.iter().zip(found) {
                         match range {
                             Ok(range) => _ = ranges.insert(each.clone(), range),
+                            // A damaged log would keep every other answer waiting.
+                            Err(error) if error.is_damage() => {}
                             Err(error) => wanted.extend(error.is_transient().then_some(each)),
                         }
                     }

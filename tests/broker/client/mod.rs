@@ -1,5 +1,6 @@
 //! `hayase::client` and the subcommands that are built on it.
 
+mod administration;
 mod command_line;
 mod consumer;
 mod damage;
@@ -8,7 +9,9 @@ mod group;
 mod jumps;
 mod mock;
 mod producer;
+mod profiles;
 mod proxy;
+mod ranges;
 mod rebalances;
 mod retries;
 mod security;

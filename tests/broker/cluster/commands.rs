@@ -54,6 +54,15 @@ fn describe_shows_what_is_missing_with_and_without_a_controller() {
         column(&state["under_replicated"], "/topic"),
         json!(["three"])
     );
+    assert_eq!(
+        state["leaderless"][0]["waits_for"]["brokers"],
+        json!([victim])
+    );
+    let causes = format!(
+        "1 leaderless, waiting for broker {victim}\n  1 under-replicated, without broker {victim}\n"
+    );
+    assert!(shell.ok("cluster describe").contains(&causes));
+    shell.fails("cluster elect --unclean --execute", 1, "no replica is live");
     let faults = "1 fenced broker; 1 leaderless partition; 1 under-replicated partition";
     shell.fails("cluster describe --check", 1, faults);
     shell.fails("cluster rebalance", 1, &format!("broker {victim} is down"));
@@ -69,6 +78,41 @@ fn describe_shows_what_is_missing_with_and_without_a_controller() {
     });
     shell.fails("cluster tree /controller", 1, "nothing at /controller");
     assert!(shell.ok("cluster tree").contains("three"));
+}
+
+#[test]
+fn a_partition_is_reassigned_and_gets_preferred_and_unclean_leaders() {
+    let mut cluster = Cluster::start_with(1, &[("auto.leader.rebalance.enable", "false")]);
+    let (a, b) = (cluster.add_broker(), cluster.add_broker());
+    cluster.create_topic_on("t", &[&[a]], &[("min.insync.replicas", "1")]);
+    let shell = Shell(cluster.node(1).address().to_string());
+    shell.fails("cluster reassign t -p 0 --to 9", 1, "broker 9 is not live");
+    shell.ok(&format!("cluster reassign t -p 0 --to {a},{b} --execute"));
+    cluster.wait_for_isr("t", 0, &[a, b]);
+    let leader = || shell.json("topic describe t")["partitions"][0]["leader"].clone();
+    let wait_for_leader = |id: Option<i32>| wait_until("the leader", || leader() == json!(id));
+
+    cluster.restart(a);
+    wait_until("a plan", || {
+        let plan = shell.command("cluster elect").output().unwrap();
+        String::from_utf8_lossy(&plan.stdout).contains("Nothing was changed")
+    });
+    assert_eq!(leader(), b);
+    shell.ok("cluster elect --execute");
+    wait_for_leader(Some(a));
+    assert_eq!(shell.ok("cluster elect"), "There is no leader to elect.\n");
+
+    cluster.stop(b);
+    cluster.wait_for_isr("t", 0, &[a]);
+    cluster.stop(a);
+    cluster.start_node(b);
+    wait_for_column(&shell, "/fenced", json!([false, true, false]));
+    let waiting = format!("waiting for broker {a}");
+    assert!(shell.ok("cluster describe").contains(&waiting));
+    shell.warns("cluster elect --unclean", "loses the records");
+    assert_eq!(leader(), Value::Null);
+    shell.ok("cluster elect --unclean -t t -p 0 --execute");
+    wait_for_leader(Some(b));
 }
 
 #[test]

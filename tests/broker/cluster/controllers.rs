@@ -154,7 +154,7 @@ fn voters_are_added_and_removed_on_request() {
     cluster.start_all();
     wait_for_members(&cluster, &[1, joining], &[2, asked]);
 
-    let [first, directory] = [1, asked].map(|id| directory_of(&cluster, id));
+    let directory = directory_of(&cluster, asked);
     assert_eq!(add(&cluster, asked, Uuid::max()), Some(RequestTimedOut));
     let topic = message!(describe_quorum_request::TopicData;
         topic_name: topic_name("__cluster_metadata"), partitions: vec![Default::default()]);
@@ -164,9 +164,16 @@ fn voters_are_added_and_removed_on_request() {
     let of_broker = quorum.topics[0].partitions[0].observers[0].replica_directory_id;
     assert_eq!(add(&cluster, 2, of_broker), Some(InvalidRequest));
     assert_eq!(remove(&cluster, asked, directory), Some(VoterNotFound));
-    assert_eq!(add(&cluster, asked, directory), None);
+    let shell = Shell(cluster.node(2).address().to_string());
+    shell.fails("cluster add-voter 9", 1, "start it first");
+    shell.ok(&format!("cluster add-voter {asked}"));
+    assert_eq!(
+        shell.json("cluster quorum")["members"][2]["role"],
+        "observer"
+    );
+    shell.ok(&format!("cluster add-voter {asked} --execute"));
     assert_eq!(add(&cluster, asked, directory), Some(DuplicateVoter));
-    assert_eq!(remove(&cluster, 1, first), None);
+    shell.ok("cluster remove-voter 1 --execute");
     wait_for_members(&cluster, &[asked, joining], &[1, 2]);
 
     // The nodes remember the voters, though their only bootstrap server is gone.

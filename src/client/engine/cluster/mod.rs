@@ -466,3 +466,26 @@ fn parse_address(entry: &str, security: &ClientSecurity) -> Result<String, Error
         ))),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_alone_gets_the_default_port() {
+        let parse = |entry| parse_address(entry, &ClientSecurity::default()).ok();
+        for (entry, address) in [
+            (" broker.example", "broker.example:9092"),
+            ("PLAINTEXT://192.0.2.1", "192.0.2.1:9092"),
+            ("::1", "[::1]:9092"),
+            ("[::1]", "[::1]:9092"),
+            ("[::1]:1", "[::1]:1"),
+            ("host:19092", "host:19092"),
+        ] {
+            assert_eq!(parse(entry).as_deref(), Some(address));
+        }
+        for entry in ["", "9092", ":9092", "host:", "http://host", "one two"] {
+            assert_eq!(parse(entry), None, "{entry}");
+        }
+    }
+}
