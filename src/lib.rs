@@ -19,6 +19,7 @@ pub mod client;
 mod escape;
 
 #[cfg(feature = "broker")]
+mod log_text;
 mod log_throttle;
 
 #[cfg(all(feature = "cli", not(fuzzing)))]

@@ -6,9 +6,10 @@ use tracing::level_filters::LevelFilter;
 
 /// The logger whose level holds for all that have none of their own.
 pub const ROOT: &str = "root";
-/// The others are modules, with a dot in place of `::`.
-const LOGGERS: [&str; 6] = [
+/// The others are targets of `tracing`, mostly modules, with a dot in place of `::`.
+const LOGGERS: [&str; 7] = [
     ROOT,
+    "hayase.audit",
     "hayase.coordinator",
     "hayase.partition",
     "hayase.quorum",

@@ -110,3 +110,57 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations: {summary: "Group {{ $labels.group }} is falling behind on {{ $labels.topic }}"}
+      - alert: HayaseGroupLate
+        expr: hayase_group_lag_seconds > 900 and delta(hayase_group_lag_seconds[10m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "Group {{ $labels.group }} is {{ $value | humanizeDuration }} behind on {{ $labels.topic }}"}
+      - alert: HayaseMembersExpiring
+        expr: increase(hayase_group_expired_members_total[10m]) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: "Members of groups on {{ $labels.instance }} keep timing out"}
+      - alert: HayaseRebalanceStorm
+        expr: sum without (type, cause) (rate(hayase_group_rebalances_total[5m])) > 0.2
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: "Groups on {{ $labels.instance }} keep rebalancing"}
+      - alert: HayaseHangingTransaction
+        expr: hayase_partitions_with_hanging_transactions > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $value }} partitions on {{ $labels.instance }} hold read_committed consumers back"}
+      - alert: HayaseTransactionsTimingOut
+        expr: increase(hayase_transaction_timeouts_total[10m]) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: "Transactions on {{ $labels.instance }} keep timing out"}
+      - alert: HayaseFollowerLagging
+        expr: max by (job, follower) (hayase_follower_lag_seconds) > 10
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: "Broker {{ $labels.follower }} of {{ $labels.job }} does not catch up with its leaders"}
+      - alert: HayaseSlowSyncs
+        expr: histogram_quantile(0.99, rate(hayase_sync_duration_seconds_bucket[5m])) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "One sync in a hundred on {{ $labels.instance }} takes over half a second"}
+      - alert: HayaseJournalFull
+        expr: rate(hayase_journal_overflows_total[5m]) > 0.01 * rate(hayase_journal_appends_total[5m])
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "The journal of {{ $labels.instance }} has no room, so logs are synced singly"}
+      - alert: HayaseCompactionFailing
+        expr: increase(hayase_compaction_errors_total[30m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} cannot compact a log"}
+      - alert: HayaseDamageFound
+        expr: increase(hayase_log_damage_found_total[1h]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} has found damage in a log"}
+      - alert: HayaseUploadsBehind
+        expr: >-
+          sum without (topic, partition) (min_over_time(hayase_remote_copy_lag_bytes[30m])) > 10 * 2 ^ 30
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "Over 10 GiB on {{ $labels.instance }} wait for the remote store"}

@@ -58,6 +58,7 @@ pub use load::load;
 pub use load::{Loaded, Sources, open};
 pub use properties::read_properties;
 pub use providers::{Providers, is_unresolved, is_wholly_unresolved};
+pub use rows::may_be_secret;
 pub use setting::ValueType;
 pub use share::{ShareConfig, ShareOffsetReset};
 pub use table::{

@@ -78,6 +78,12 @@ pub(super) fn is_secret(key: &str) -> bool {
     row_of(key).is_some_and(|row| row.kind == ValueType::Password)
 }
 
+/// Whether a broker's key, in any spelling, holds a password or is unknown.
+pub fn may_be_secret(key: &str) -> bool {
+    let key = super::security_keys::canonical(key);
+    row_of(&key).is_none() || is_secret(&key)
+}
+
 impl fmt::Debug for BrokerConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let shown = self

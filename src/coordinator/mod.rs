@@ -5,6 +5,7 @@
 //! partition, appends its batches and runs its timers.
 
 mod batch;
+mod event;
 #[cfg(feature = "unstable-internals")]
 mod fuzz;
 pub mod group;
@@ -19,6 +20,7 @@ mod topics;
 pub mod transaction;
 
 pub use self::batch::WriteBatch;
+pub use self::event::{CoordinatorEvent, GroupType, RebalanceCause};
 pub use self::now::Now;
 pub(crate) use self::owned::own;
 use self::owned::own_bytes;

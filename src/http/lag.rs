@@ -1,5 +1,5 @@
 //! Computes groups' lag. The coordinator has the committed offsets. It asks the state coordinators for
-//! share groups' progress, and the leaders for their log start offsets and high watermarks.
+//! share groups' progress, and the leaders for their log start offsets, high watermarks and timestamps.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -12,6 +12,7 @@ use kafka_protocol::protocol::StrBytes;
 use crate::coordinator::group::{lag_of, share_lag_of};
 use crate::protocol::{Offset, PartitionId, TopicId};
 use crate::runtime;
+use crate::server::record_times::{self, Position};
 use crate::server::shard::Shard;
 use crate::server::share_state::{self, ShareSummary};
 use crate::server::stream::with_timeout;
@@ -31,6 +32,23 @@ pub(super) struct Lag {
     pub records: i64,
     /// The partitions that `records` leaves out, because their lag is unknown.
     pub unknown: usize,
+    /// The age of the oldest record that the group has yet to read, of those whose age is known.
+    pub time_ms: i64,
+    /// Whether `time_ms` leaves out a partition that `records` includes.
+    pub lacks_times: bool,
+}
+
+impl Lag {
+    /// `None` if it would be 0 while a partition is left out, since 0 says that the group has caught up.
+    pub fn known_records(&self) -> Option<i64> {
+        (self.records > 0 || self.unknown == 0).then_some(self.records)
+    }
+
+    /// Likewise.
+    pub fn known_seconds(&self) -> Option<f64> {
+        (self.time_ms > 0 || self.unknown == 0 && !self.lacks_times)
+            .then_some(self.time_ms as f64 / 1e3)
+    }
 }
 
 /// How far a group is in a partition, if that is known.
@@ -40,12 +58,20 @@ enum Progress {
 }
 
 impl Progress {
-    fn lag(self, log: &Range<i64>) -> Option<i64> {
+    /// The first offset that the group has yet to finish.
+    fn position(&self) -> Option<Offset> {
+        match self {
+            Self::Committed(offset) => *offset,
+            Self::Shared(summary) => summary.as_ref().map(|it| it.start),
+        }
+    }
+
+    fn lag(&self, log: &Range<i64>) -> Option<i64> {
         match self {
             Self::Committed(offset) => lag_of(offset.map(|it| it.0), log),
-            Self::Shared(summary) => {
-                summary.and_then(|it| share_lag_of(it.start, it.finished, log))
-            }
+            Self::Shared(summary) => summary
+                .as_ref()
+                .and_then(|it| share_lag_of(it.start, it.finished, log)),
         }
     }
 }
@@ -75,20 +101,54 @@ pub(super) async fn measure(shard: &Rc<Shard>) -> Vec<(GroupTopic, Lag)> {
     }
     let partitions = groups.iter().flat_map(|(_, progress)| progress);
     let logs = log_ranges::ask_leaders(shard, partitions.map(|(id, _)| *id)).await;
-    let mut lags = Vec::new();
+    // The positions at which groups lag, each with its index in `lags`.
+    let (mut lags, mut behind) = (Vec::new(), Vec::new());
     for (group, progress) in groups {
-        let mut by_topic = BTreeMap::<_, Lag>::new();
+        let mut indexes = BTreeMap::new();
         for (id, progress) in progress {
-            let lag = by_topic.entry((group.clone(), id.topic)).or_default();
-            match logs.get(&id).and_then(|log| progress.lag(log)) {
-                Some(records) => lag.records = lag.records.saturating_add(records),
+            let index = *indexes.entry(id.topic).or_insert_with(|| {
+                lags.push(((group.clone(), id.topic), Lag::default()));
+                lags.len() - 1
+            });
+            let lag = &mut lags[index].1;
+            match logs
+                .get(&id)
+                .and_then(|log| Some((log.start, progress.lag(log)?)))
+            {
+                Some((_, 0)) => {}
+                Some((start, records)) => {
+                    lag.records = lag.records.saturating_add(records);
+                    behind.extend(
+                        progress
+                            .position()
+                            .map(|at| (index, (id, at.max(Offset(start))))),
+                    );
+                }
                 None => lag.unknown += 1,
             }
             runtime::yield_if_needed().await;
         }
-        lags.extend(by_topic);
     }
+    add_times(shard, &mut lags, behind).await;
     lags
+}
+
+async fn add_times(
+    shard: &Rc<Shard>,
+    lags: &mut [(GroupTopic, Lag)],
+    behind: Vec<(usize, Position)>,
+) {
+    let times = record_times::ask_leaders(shard, behind.iter().map(|(_, at)| *at)).await;
+    let now_ms = runtime::now_ms();
+    for (index, position) in behind {
+        let lag = &mut lags[index].1;
+        // A record without a timestamp has -1.
+        match times.get(&position).filter(|time_ms| **time_ms >= 0) {
+            Some(time_ms) => lag.time_ms = lag.time_ms.max(now_ms - time_ms),
+            None => lag.lacks_times = true,
+        }
+        runtime::yield_if_needed().await;
+    }
 }
 
 /// Asks the state coordinators of the share groups that this shard coordinates.
@@ -116,7 +176,7 @@ mod tests {
         let names = Vec::from_iter((0..MAX_REPORTED + 2).map(|index| format!("{index:05}")));
         let lag = |records| Lag {
             records,
-            unknown: 0,
+            ..Lag::default()
         };
         let pairs = names
             .iter()

@@ -13,12 +13,13 @@ use prometheus_client::registry::Registry;
 
 use super::encoder::{MetricsEncoder, error_name, label};
 use super::monitor::BrokerMonitor;
-use super::sample::{ReplicaSample, ShardSample};
-use super::{lag, process};
+use super::sample::{FollowerLags, ReplicaSample, ShardSample};
+use super::{clients, coordinators, lag, process, storage};
 use crate::metadata::{ClusterImage, PartitionState, Topic};
 use crate::protocol::ErrorCode;
 use crate::protocol::versions::{SERVED, served};
 use crate::runtime::{self, Counters, DiskSpace, steady_ms};
+use crate::server::client_traffic::{Amounts, ClientKey};
 use crate::server::node::Node;
 use crate::server::stats::{EVENTS, ShardCounts, TopicTraffic};
 
@@ -26,6 +27,8 @@ pub(super) struct MetricsPage {
     pub monitor: Arc<BrokerMonitor>,
     /// Empty until the broker has joined its cluster.
     pub shards: Vec<ScrapedShard>,
+    /// The busiest, with their totals.
+    pub clients: Vec<(ClientKey, Amounts)>,
 }
 
 pub(super) struct ScrapedShard {
@@ -58,7 +61,11 @@ impl Collector for MetricsPage {
         requests(out, &counts)?;
         limits(out, node)?;
         traffic(out, &counts, &image, node)?;
+        clients::encode(out, &self.clients)?;
         replication(out, &image, node)?;
+        self.led_partitions(out)?;
+        storage::encode(out, &counts, self.samples())?;
+        coordinators::encode(out, &counts, self.samples().map(|it| &it.coordinators))?;
         self.quorum(out, &image, node)?;
         self.logs(out, &image, node)?;
         self.groups(out, &image)?;
@@ -77,6 +84,26 @@ impl MetricsPage {
 
     fn samples(&self) -> impl Iterator<Item = &ShardSample> + Clone {
         self.shards.iter().map(|shard| &*shard.sample)
+    }
+
+    fn led_partitions(&self, out: &mut MetricsEncoder<'_>) -> fmt::Result {
+        let mut followers = FollowerLags::default();
+        let lags = self.samples().flat_map(|it| &it.followers.0);
+        lags.for_each(|(node, lag)| followers.add(*node, *lag));
+        let each = || (followers.0.iter()).map(|(node, lag)| ([("follower", node.0)], lag));
+        let help = "Records that a follower lacks, in the partitions that this broker leads.";
+        out.gauges(
+            "hayase_follower_lag_records",
+            help,
+            each().map(|(labels, lag)| (labels, lag.0)),
+        )?;
+        let help = "The longest time since it had all records of one of them.";
+        let seconds = each().map(|(labels, lag)| (labels, lag.1 as f64 / 1e3));
+        out.gauges("hayase_follower_lag_seconds", help, seconds)?;
+        let hanging: usize = self.samples().map(|it| it.hanging_transactions).sum();
+        let help =
+            "Led partitions with a transaction that is idle for over transaction.max.timeout.ms.";
+        out.gauge("hayase_partitions_with_hanging_transactions", help, hanging)
     }
 
     fn quorum(
@@ -204,13 +231,13 @@ impl MetricsPage {
             }
         }
         let help = "Records from a group's committed offsets to the high watermarks.";
-        // Omit a lag of 0 while any partition's lag is unknown, since 0 would claim that the group
-        // has caught up.
-        let reported = lags
-            .iter()
-            .filter(|(_, lag)| lag.records > 0 || lag.unknown == 0);
-        let records = reported.map(|(labels, lag)| (&labels[..], lag.records));
+        let records =
+            (lags.iter()).filter_map(|(labels, lag)| Some((&labels[..], lag.known_records()?)));
         out.gauges("hayase_group_lag_records", help, records)?;
+        let help = "The age of the oldest record that a group has yet to read.";
+        let seconds =
+            (lags.iter()).filter_map(|(labels, lag)| Some((&labels[..], lag.known_seconds()?)));
+        out.gauges("hayase_group_lag_seconds", help, seconds)?;
         let help = "Partitions whose lag is unknown, and which the group's lag leaves out.";
         let unknown = lags.iter().map(|(labels, lag)| (&labels[..], lag.unknown));
         out.gauges("hayase_group_lag_unknown_partitions", help, unknown)

@@ -8,6 +8,7 @@ use tokio::sync::oneshot::error::TryRecvError;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::clients::BusiestClients;
 use super::monitor::BrokerMonitor;
 use super::page::{MetricsPage, ScrapedShard};
 use super::sample::{self, ShardSample};
@@ -44,6 +45,7 @@ async fn run(monitor: Arc<BrokerMonitor>, mut requests: mpsc::Receiver<oneshot::
         .iter()
         .map(|_| ShardSampler::default())
         .collect();
+    let mut busiest = BusiestClients::default();
     while let Some(first) = requests.recv().await {
         let mut shards = Vec::new();
         if monitor.node.get().is_some() {
@@ -54,8 +56,25 @@ async fn run(monitor: Arc<BrokerMonitor>, mut requests: mpsc::Receiver<oneshot::
         }
         let monitor = monitor.clone();
         // Rendering megabytes of text must not delay Raft's heartbeats.
-        let rendered = tokio::task::spawn_blocking(|| MetricsPage { monitor, shards }.render());
-        let Ok(page) = rendered.await else { return };
+        let rendered = tokio::task::spawn_blocking(move || {
+            let fresh = shards.iter().filter(|shard| shard.is_fresh);
+            let clients = busiest.update(
+                fresh.flat_map(|it| &it.sample.clients),
+                Instant::now().into_std(),
+            );
+            (
+                MetricsPage {
+                    monitor,
+                    shards,
+                    clients,
+                }
+                .render(),
+                busiest,
+            )
+        });
+        let Ok(rendered) = rendered.await else { return };
+        let page;
+        (page, busiest) = rendered;
         let others = std::iter::from_fn(|| requests.try_recv().ok());
         for reply in others.chain([first]) {
             let _ = reply.send(page.clone());

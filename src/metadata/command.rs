@@ -114,7 +114,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub(super) fn is_validate_only(&self) -> bool {
+    pub fn is_validate_only(&self) -> bool {
         match self {
             Self::CreateTopics { validate_only, .. }
             | Self::CreatePartitions { validate_only, .. }

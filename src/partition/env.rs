@@ -13,12 +13,14 @@ use kafka_protocol::messages::{FetchRequest, FetchResponse};
 
 use super::leader_call::{LeaderCall, LeaderReply};
 use crate::clock::Time;
+use crate::coordinator::CoordinatorEvent;
 use crate::coordinator::transaction::TopicPartitionSet;
 use crate::metadata::{ClusterImage, Command, ImageVersion, Outcome};
 use crate::protocol::batch::Marker;
 use crate::protocol::{ErrorCode, NodeId, PartitionId, TopicId};
 use crate::remote::Store;
 use crate::runtime::{Disk, Permit};
+use crate::storage::Compacted;
 
 /// The surroundings of one replica manager. The broker and the simulator each implement it.
 pub trait Environment: Sized + 'static {
@@ -167,6 +169,16 @@ pub enum ReplicaEvent {
     /// Bytes of segments that were fetched from there for readers.
     Downloaded(u64),
     RemoteFailed,
+    Coordinator(CoordinatorEvent),
+    /// One pass over a log, with the size of the segments that it covered.
+    Compacted(Compacted),
+    CompactionFailed,
+    /// Bytes that the scrub has verified.
+    Scrubbed(u64),
+    /// How long a frame of the journal took to become durable.
+    JournalSynced(Duration),
+    /// The same for a log that was synced by itself.
+    LogSynced(Duration),
 }
 
 /// A file of the environment's disk.

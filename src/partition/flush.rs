@@ -11,7 +11,7 @@ use futures_lite::FutureExt;
 use tracing::{error, warn};
 
 use super::context::CheckpointWrite;
-use super::env::Environment;
+use super::env::{Environment, ReplicaEvent};
 use super::open_log::{OpenLog, Replication};
 use super::state::Partition;
 use crate::protocol::{ErrorCode, Offset};
@@ -155,7 +155,9 @@ async fn flush_and_record<E: Environment>(
     partition: &Partition<E>,
     log: &Log<E::Disk>,
 ) -> Result<Offset, LogError> {
+    let (env, began) = (partition.env(), partition.env().instant());
     let synced = log.flush().await?;
+    env.record(ReplicaEvent::LogSynced(env.instant() - began));
     // A replica that has stopped meanwhile may have given up its slot.
     if (partition.log()).is_ok_and(|open| std::ptr::eq(&*open, log)) {
         let durable = log.checkpoint().recovery_point;

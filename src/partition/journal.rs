@@ -8,7 +8,7 @@ use futures_util::stream::FuturesUnordered;
 use tracing::error;
 
 use super::context::Context;
-use super::env::Environment;
+use super::env::{Environment, ReplicaEvent};
 use super::flush;
 use super::manager::ReplicaManager;
 use super::state::Partition;
@@ -37,12 +37,8 @@ pub(super) fn start<E: Environment>(
     manager: &Rc<ReplicaManager<E>>,
     journal: &Rc<Journal<E::Disk>>,
 ) {
-    let (env, context, owned) = (manager.env(), &manager.context, journal.clone());
-    env.spawn(async move {
-        loop {
-            owned.commit_next().await;
-        }
-    });
+    let (env, context) = (manager.env(), &manager.context);
+    env.spawn(commit_frames(context.clone(), journal.clone()));
     env.spawn(grow(context.clone(), journal.clone()));
     env.spawn(expire_files(context.clone(), journal.clone()));
     env.spawn(sync_offsets(context.clone(), journal.clone()));
@@ -56,6 +52,16 @@ pub(super) fn start<E: Environment>(
             journal.files.reclaim_when_due(flush).await;
         }
     });
+}
+
+async fn commit_frames<E: Environment>(context: Rc<Context<E>>, journal: Rc<Journal<E::Disk>>) {
+    let env = &context.env;
+    loop {
+        journal.wait_for_frame().await;
+        let began = env.instant();
+        journal.commit_next().await;
+        env.record(ReplicaEvent::JournalSynced(env.instant() - began));
+    }
 }
 
 async fn grow<E: Environment>(context: Rc<Context<E>>, journal: Rc<Journal<E::Disk>>) {

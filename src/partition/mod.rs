@@ -35,6 +35,7 @@ mod fetcher;
 mod flush;
 mod folders;
 mod follow;
+mod gauges;
 mod handover;
 mod journal;
 mod leader_call;

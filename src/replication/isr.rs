@@ -14,6 +14,15 @@ pub(super) const RETRY_BACKOFF_MS: i64 = 250;
 pub(super) const JOIN_WAIT_MS: i64 = 500;
 const NO_BROKER_EPOCH: i64 = -1;
 
+/// How far a follower is behind its leader.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FollowerLag {
+    pub node: NodeId,
+    pub records: i64,
+    /// How long ago it last had the leader's whole log.
+    pub time_ms: i64,
+}
+
 #[derive(Clone, Debug)]
 struct FollowerProgress {
     node: NodeId,
@@ -169,6 +178,24 @@ impl IsrTracker {
     pub fn lowest_start(&self, counts: impl Fn(NodeId) -> bool) -> Option<Offset> {
         let counted = self.followers.iter().filter(|it| counts(it.node));
         counted.map(|follower| follower.log_start).min()
+    }
+
+    pub fn lags(&self, log_end: Offset, now_ms: i64) -> Vec<FollowerLag> {
+        let lag = |it: &FollowerProgress| {
+            // All that is known of one that has not fetched is that it lacks this epoch's records.
+            let end = it.last_fetch.map_or(self.epoch_start, |_| it.log_end);
+            let is_behind = end < log_end || it.last_fetch.is_none() && !it.in_sync;
+            FollowerLag {
+                node: it.node,
+                records: (log_end.0 - end.0).max(0),
+                time_ms: if is_behind {
+                    now_ms - it.caught_up_ms
+                } else {
+                    0
+                },
+            }
+        };
+        self.followers.iter().map(lag).collect()
     }
 
     /// The log has grown past `old_end`. Followers at that offset were caught up until now.

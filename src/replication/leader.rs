@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use super::isr::IsrTracker;
+use super::isr::{FollowerLag, IsrTracker};
 use super::replica::{Replica, ReplicaRole};
 use super::{Acks, BrokerStatus, FetchReply, FollowerFetch, IsrProposal, LogView, ProposalOutcome};
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset};
@@ -70,6 +70,11 @@ impl<W> Replica<W> {
     /// The lowest log start offset among the followers for which `counts` is true.
     pub fn lowest_follower_start(&self, counts: impl Fn(NodeId) -> bool) -> Option<Offset> {
         self.isr().ok()?.lowest_start(counts)
+    }
+
+    /// Empty unless this replica leads.
+    pub fn follower_lags(&self, now_ms: i64) -> Vec<FollowerLag> {
+        (self.isr()).map_or(Vec::new(), |isr| isr.lags(self.syncs.log_end, now_ms))
     }
 
     /// Handles a follower's fetch. If the logs match, it acknowledges every record before its

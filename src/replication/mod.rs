@@ -19,6 +19,7 @@ mod syncs;
 mod tests;
 mod waiters;
 
+pub use self::isr::FollowerLag;
 pub use self::log_view::{LogView, NO_EPOCH};
 pub use self::messages::{
     BrokerStatus, FetchPosition, FetchReply, FollowerAction, FollowerFetch, IsrProposal, LogReport,

@@ -5,7 +5,7 @@
 //!
 //! | Modules, lowest first | Job |
 //! |---|---|
-//! | `view`, `stats`, `stream` | Which shard owns each partition; counters; a socket with optional TLS |
+//! | `view`, `stats`, `client_traffic`, `stream` | Which shard owns each partition; counters; counters by client; a socket with optional TLS |
 //! | `affinity` | When a connection moves to another shard |
 //! | `fetch_wakers` | How a partition wakes a parked fetch |
 //! | `limits` | The memory budget, buffers, connection limits and quotas |
@@ -15,7 +15,8 @@
 //! | `shard` | One core's state and replicas, and messages between shards |
 //! | `balancer` | Measures the shards' load, and moves hot partitions between them |
 //! | `coordinators` | Routing to group and transaction coordinators |
-//! | `log_ranges` | The leaders' start and end offsets, for groups' lag |
+//! | `leader_queries` | Asking many partitions' leaders at once |
+//! | `log_ranges`, `record_times` | The leaders' start and end offsets, and records' timestamps, for groups' lag |
 //! | `connection` | One client connection's state, input and output |
 //! | `fetch` | Fetch sessions, and waiting for records |
 //! | `api` | One handler for each request |
@@ -25,16 +26,19 @@ mod affinity;
 mod api;
 pub mod auth;
 pub mod balancer;
+pub mod client_traffic;
 mod connection;
 pub mod coordinators;
 mod fetch;
 mod fetch_wakers;
+mod leader_queries;
 pub mod limits;
 pub mod listener;
 pub mod log_ranges;
 pub mod node;
 pub mod peers;
 pub mod reconfigure;
+pub mod record_times;
 pub mod shard;
 mod share_session;
 pub mod share_state;

@@ -3,11 +3,12 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use kafka_protocol::messages::ApiKey;
 
+use crate::coordinator::{CoordinatorEvent, GroupType, RebalanceCause};
 use crate::metadata::ClusterImage;
 use crate::protocol::TopicId;
 use crate::protocol::versions::SERVED;
@@ -66,6 +67,24 @@ events! {
     RemoteFailed => "hayase_remote_errors",
     /// Passes of the scrub that have come to their end.
     Scrubbed => "hayase_scrub_passes",
+    /// Bytes that the scrub has verified.
+    ScrubbedBytes => "hayase_scrub_bytes",
+    /// Passes of compaction over one log.
+    Compacted => "hayase_compactions",
+    /// Bytes of the segments that they covered.
+    CompactedBytes => "hayase_compaction_input_bytes",
+    /// Bytes that were left of those.
+    CompactionKeptBytes => "hayase_compaction_output_bytes",
+    /// Times that a log could not be compacted.
+    CompactionFailed => "hayase_compaction_errors",
+    /// Members that were removed from their groups for a timeout.
+    MemberExpired => "hayase_group_expired_members",
+    /// Transactions that this broker's coordinators have committed.
+    TransactionCommitted => "hayase_transaction_commits",
+    /// Those that they have aborted, for any reason.
+    TransactionAborted => "hayase_transaction_aborts",
+    /// Those that they have aborted for their timeout.
+    TransactionTimedOut => "hayase_transaction_timeouts",
     /// Connections that got through a TLS handshake or a SASL login.
     HandshakeSucceeded => "hayase_handshakes",
     /// Connections that failed one, or took too long.
@@ -101,6 +120,23 @@ pub struct LatencyHistogram {
     pub sum_us: u64,
 }
 
+impl LatencyHistogram {
+    fn record(&mut self, took: Duration) {
+        let took_us = took.as_micros() as u64;
+        self.buckets[LATENCY_BUCKETS_US.partition_point(|&bound| bound < took_us)] += 1;
+        self.sum_us += took_us;
+    }
+
+    fn add(&mut self, other: &Self) {
+        add_each(&mut self.buckets, &other.buckets);
+        self.sum_us += other.sum_us;
+    }
+}
+
+fn add_each(sums: &mut [u64], more: &[u64]) {
+    (sums.iter_mut().zip(more)).for_each(|(sum, more)| *sum += more);
+}
+
 #[derive(Clone, Copy, Default)]
 pub struct TopicTraffic {
     pub in_bytes: u64,
@@ -117,6 +153,12 @@ pub struct ShardCounts {
     pub errors: BTreeMap<(i16, i16), u64>,
     pub topics: HashMap<TopicId, TopicTraffic>,
     pub events: [u64; EVENTS.len()],
+    /// By type of group and by cause.
+    pub rebalances: [[u64; RebalanceCause::ALL.len()]; GroupType::ALL.len()],
+    pub journal_syncs: LatencyHistogram,
+    pub log_syncs: LatencyHistogram,
+    /// When the last pass of the scrub ended, on the wall clock, or 0.
+    pub scrub_ended_ms: i64,
 }
 
 impl Default for ShardCounts {
@@ -126,20 +168,27 @@ impl Default for ShardCounts {
             errors: BTreeMap::new(),
             topics: HashMap::default(),
             events: [0; EVENTS.len()],
+            rebalances: Default::default(),
+            journal_syncs: LatencyHistogram::default(),
+            log_syncs: LatencyHistogram::default(),
+            scrub_ended_ms: 0,
         }
     }
 }
 
 impl ShardCounts {
     pub fn add(&mut self, other: &Self) {
-        let add_each = |sums: &mut [u64], more: &[u64]| {
-            (sums.iter_mut().zip(more)).for_each(|(sum, more)| *sum += more);
-        };
         add_each(&mut self.events, &other.events);
         for (sum, more) in self.latencies.iter_mut().zip(&other.latencies) {
-            add_each(&mut sum.buckets, &more.buckets);
-            sum.sum_us += more.sum_us;
+            sum.add(more);
         }
+        add_each(
+            self.rebalances.as_flattened_mut(),
+            other.rebalances.as_flattened(),
+        );
+        self.journal_syncs.add(&other.journal_syncs);
+        self.log_syncs.add(&other.log_syncs);
+        self.scrub_ended_ms = self.scrub_ended_ms.max(other.scrub_ended_ms);
         for (kind, count) in &other.errors {
             *self.errors.entry(*kind).or_default() += count;
         }
@@ -168,10 +217,8 @@ impl ShardStats {
 
     /// `error_code` is the first in the response, or 0.
     pub fn answered(&self, api: ApiKey, began: Instant, error_code: i16) {
-        let (counts, took_us) = (&mut *self.counts.borrow_mut(), began.elapsed().as_micros());
-        let (latency, took_us) = (&mut counts.latencies[api as usize], took_us as u64);
-        latency.buckets[LATENCY_BUCKETS_US.partition_point(|&bound| bound < took_us)] += 1;
-        latency.sum_us += took_us;
+        let counts = &mut *self.counts.borrow_mut();
+        counts.latencies[api as usize].record(began.elapsed());
         if error_code != 0 {
             *counts.errors.entry((api as i16, error_code)).or_default() += 1;
         }
@@ -190,6 +237,31 @@ impl ShardStats {
         match is_follower {
             true => traffic.replicated_bytes += bytes,
             false => traffic.out_bytes += bytes,
+        }
+    }
+
+    pub fn journal_synced(&self, took: Duration) {
+        self.counts.borrow_mut().journal_syncs.record(took);
+    }
+
+    pub fn log_synced(&self, took: Duration) {
+        self.counts.borrow_mut().log_syncs.record(took);
+    }
+
+    pub fn scrub_ended(&self, now_ms: i64) {
+        Event::Scrubbed.count();
+        self.counts.borrow_mut().scrub_ended_ms = now_ms;
+    }
+
+    pub fn coordinated(&self, event: CoordinatorEvent) {
+        match event {
+            CoordinatorEvent::Rebalanced(group_type, cause) => {
+                self.counts.borrow_mut().rebalances[group_type as usize][cause as usize] += 1;
+            }
+            CoordinatorEvent::MemberExpired => Event::MemberExpired.count(),
+            CoordinatorEvent::TransactionCommitted => Event::TransactionCommitted.count(),
+            CoordinatorEvent::TransactionAborted => Event::TransactionAborted.count(),
+            CoordinatorEvent::TransactionTimedOut => Event::TransactionTimedOut.count(),
         }
     }
 

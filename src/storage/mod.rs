@@ -55,6 +55,8 @@ pub use damage_map::DamageMap;
 pub use data_dir::DataDir;
 pub use error::{CopyError, Damage, LogError, ReadError};
 pub use file_range::FileRange;
-pub use log::{AppendError, CopyPace, Export, FolderCopy, Log, Lookup, TailPart, TimedOffset};
+pub use log::{
+    AppendError, Compacted, CopyPace, Export, FolderCopy, Log, Lookup, TailPart, TimedOffset,
+};
 pub use open_files::{DescriptorPermit, DescriptorPool, SegmentOpenBudget, limit_open_files};
 pub use sequences::PossibleRetry;

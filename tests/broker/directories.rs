@@ -344,6 +344,9 @@ fn a_replica_moves_under_writes_at_its_throttle_and_goes_on_after_a_crash() {
     };
     assert_eq!(ask_to_move(client, 0, &b), None);
     wait_until("a copy", || is_copying(client));
+    broker.wait_for_log(&format!(
+        r#"move this broker's replicas of topic "t": partition 0 to {b:?}"#
+    ));
     assert_eq!(ask_to_move(client, 0, &a), None);
     wait_until("the cancelled copy to go", || folders_of_t(&b).is_empty());
     assert_eq!(ask_to_move(client, 0, &b), None);

@@ -15,6 +15,7 @@ use tree::Tree;
 const LAYERS: &[Layer] = &[
     ("escape", ""),
     ("table", "escape"),
+    ("log_text", ""),
     ("log_throttle", ""),
     ("log_levels", ""),
     ("fuzz_input", ""),
@@ -29,13 +30,14 @@ const LAYERS: &[Layer] = &[
     ("remote", "safety_rule runtime protocol config storage metadata"),
     ("replication", "safety_rule runtime protocol storage metadata"),
     ("quorum", "log_throttle fuzz_input runtime protocol security config clock storage metadata"),
-    ("coordinator", "safety_rule log_throttle fuzz_input protocol security config metadata"),
+    ("coordinator", "safety_rule log_text log_throttle fuzz_input protocol security config metadata"),
     // The simulator runs `partition`, so it may use no socket, shard, ring or timer of `runtime`.
     ("partition", "safety_rule log_throttle runtime::disk runtime::sync runtime::gather runtime::race \
                    protocol config clock storage metadata remote replication coordinator"),
-    ("server", "escape log_levels log_throttle runtime protocol security config clock storage metadata remote \
+    ("server", "escape log_levels log_text log_throttle runtime protocol security config clock storage metadata remote \
                 replication quorum coordinator partition"),
-    ("http", "escape log_throttle runtime protocol config clock metadata quorum coordinator partition server"),
+    ("http", "escape log_throttle runtime protocol config security clock storage metadata \
+              quorum coordinator partition server"),
     ("broker", "runtime protocol security config storage metadata remote quorum partition server http"),
     ("migrate", "fuzz_input runtime protocol security config storage metadata quorum"),
     ("client", "escape protocol security config"),

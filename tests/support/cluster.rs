@@ -194,6 +194,19 @@ impl Cluster {
         };
     }
 
+    /// What all nodes have logged.
+    pub fn stderr(&self) -> String {
+        self.nodes.iter().map(Broker::stderr).collect()
+    }
+
+    /// Asserts that some node has logged an admin change that begins so.
+    #[track_caller]
+    pub fn assert_audited(&self, change: &str) {
+        let (log, change) = (self.stderr(), format!(": {change}"));
+        let is_it = |line: &str| line.contains("INFO admin change") && line.contains(&change);
+        assert!(log.lines().any(is_it), "{log}");
+    }
+
     /// Removes the data directory of a node that is down.
     #[track_caller]
     pub fn wipe(&mut self, id: i32) {

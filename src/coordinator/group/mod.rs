@@ -5,6 +5,7 @@
 //! are requests, the time and the outcomes of writes. Its outputs are batches to append, responses
 //! and the next deadline.
 
+mod activity;
 mod classic;
 mod consumer;
 mod coordinator;

@@ -12,6 +12,7 @@ use kafka_protocol::protocol::StrBytes;
 use super::offsets::OffsetKey;
 use super::record::{EncodedRecord, GroupRecord};
 use crate::coordinator::{ProducerIdAndEpoch, WriteBatch};
+use crate::log_text::quoted;
 use crate::log_throttle::warn_throttled;
 use crate::metadata::OFFSETS_TOPIC;
 use crate::protocol::batch::{HEADER_BYTES, Marker};
@@ -75,7 +76,7 @@ impl<T> WriteQueue<T> {
     #[must_use]
     pub fn push(&mut self, write: GroupWrite<T>) -> Option<GroupWrite<T>> {
         let Some((encoded, size_bytes)) = self.encode(&write) else {
-            let group = &write.group;
+            let group = quoted(&write.group);
             warn_throttled!(%group, "refused a write larger than max.message.bytes of {OFFSETS_TOPIC}");
             return Some(write);
         };

@@ -54,7 +54,7 @@ impl TransactionState {
     }
 
     /// Whether the outcome is decided, and markers are still to be written.
-    pub(super) fn is_ending(self) -> bool {
+    pub fn is_ending(self) -> bool {
         matches!(self, Self::PrepareCommit | Self::PrepareAbort)
     }
 }

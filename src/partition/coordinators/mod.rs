@@ -10,13 +10,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 pub use self::host::CoordinatorHost;
-use super::env::Environment;
+use super::env::{Environment, ReplicaEvent};
 use super::retention::delete_records;
 use super::state::Partition;
-use crate::coordinator::StateMachine;
 use crate::coordinator::group::GroupCoordinator;
 use crate::coordinator::share::ShareCoordinator;
 use crate::coordinator::transaction::{PendingMarkers, TopicPartitionSet, TransactionCoordinator};
+use crate::coordinator::{CoordinatorEvent, StateMachine};
 use crate::metadata::{ClusterImage, TopicChange};
 use crate::protocol::batch::Marker;
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
@@ -26,13 +26,18 @@ use crate::runtime::oneshot;
 pub trait HostedCoordinator: StateMachine {
     fn hosts<E: Environment>(all: &Coordinators<E>) -> &Hosts<E, Self>;
 
-    /// Runs after every event, to start what the state machine wants done in other partitions.
+    /// Runs after every event, to start what the state machine wants done in other partitions, and
+    /// to pass on what it has for the metrics.
     fn send_requests<E: Environment>(&mut self, _host: &Rc<CoordinatorHost<E, Self>>) {}
 }
 
 impl HostedCoordinator for GroupCoordinator {
     fn hosts<E: Environment>(all: &Coordinators<E>) -> &Hosts<E, Self> {
         &all.groups
+    }
+
+    fn send_requests<E: Environment>(&mut self, host: &Rc<CoordinatorHost<E, Self>>) {
+        record(host.partition.env(), self.take_events());
     }
 }
 
@@ -42,6 +47,7 @@ impl HostedCoordinator for TransactionCoordinator {
     }
 
     fn send_requests<E: Environment>(&mut self, host: &Rc<CoordinatorHost<E, Self>>) {
+        record(host.partition.env(), self.take_events());
         for markers in self.take_markers() {
             send_markers(host, markers);
         }
@@ -60,6 +66,10 @@ impl HostedCoordinator for ShareCoordinator {
             host.partition.env().spawn(async move { _ = deleted.await });
         }
     }
+}
+
+fn record(env: &impl Environment, events: Vec<CoordinatorEvent>) {
+    (events.into_iter()).for_each(|event| env.record(ReplicaEvent::Coordinator(event)));
 }
 
 /// The coordinators of one manager.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_lite::FutureExt;
 use tracing::{error, info};
 
-use crate::partition::env::Environment;
+use crate::partition::env::{Environment, ReplicaEvent};
 use crate::partition::manager::ReplicaManager;
 use crate::partition::retention;
 use crate::partition::state::Partition;
@@ -94,6 +94,7 @@ async fn compact<E: Environment>(partition: &Partition<E>) -> Result<(), LogErro
     };
     let below = partition.last_stable_offset(&log);
     let done = log.compact(below, memory_bytes, env.now(), pace).await?;
+    env.record(ReplicaEvent::Compacted(done));
     info!(
         "compacted {partition} from {} bytes to {} in {:.1?}",
         done.before_bytes,
@@ -107,6 +108,7 @@ fn report_error<E: Environment>(partition: &Partition<E>, error: &LogError) {
     // A log that closes during maintenance is no fault.
     if !matches!(error, LogError::Closed) {
         error!("cannot compact {partition}: {error}");
+        partition.env().record(ReplicaEvent::CompactionFailed);
         partition.report_log_error(error);
     }
 }

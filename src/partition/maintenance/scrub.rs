@@ -162,7 +162,11 @@ async fn verify_step<E: Environment>(
     }
     let from = from.max(log.log_start());
     let (read_bytes, next) = match log.verify(from, STEP_BYTES).await {
-        Ok(Some(verified)) => (verified.range.length as u64, Some(verified.end)),
+        Ok(Some(verified)) => {
+            let read_bytes = verified.range.length as u64;
+            partition.env().record(ReplicaEvent::Scrubbed(read_bytes));
+            (read_bytes, Some(verified.end))
+        }
         Ok(None) | Err(ReadError::OutOfRange) => (0, None),
         Err(ReadError::Storage(error)) => {
             // The scrub goes on behind the hole, so it has to know where that ends.

@@ -84,7 +84,7 @@ impl RequestContext {
 
     /// For inter-broker requests. Unlike in Kafka, the absence of an authorizer or of an ACL does
     /// not grant this to a user, and an authenticated node needs no ACL.
-    fn may_act_as_node(&self) -> bool {
+    pub(super) fn may_act_as_node(&self) -> bool {
         match self.authorizer() {
             // A follower's fetches advance the high watermark, so without an authorizer even a
             // super user is denied.

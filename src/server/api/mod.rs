@@ -4,7 +4,7 @@
 //!
 //! To add a request:
 //! 1. Write `pub(super) async fn handle(cx: &RequestContext, request) -> response` in a new file.
-//! 2. Add its line to `dispatch!` below.
+//! 2. Add its line to `dispatch!` below. Mark it `[audited]` if it is an admin change but no `Command`.
 //! 3. Add its row to `protocol::versions`, and its schemas and a sample to `protocol::guard`.
 //! 4. If a small request can have a large response, list it in `LARGE_RESPONSE_APIS`.
 //! 5. Add its rows to `docs/compatibility.md` and `docs/access.md`.
@@ -20,6 +20,7 @@ mod alter_replica_log_dirs;
 mod alter_share_group_offsets;
 mod alter_user_scram_credentials;
 mod api_versions;
+mod audit;
 mod authorize;
 mod consumer_group_describe;
 mod consumer_group_heartbeat;
@@ -101,6 +102,7 @@ use crate::protocol::{ErrorCode, Guarded, ProducerId};
 use crate::security::Principal;
 
 /// A request's client, listener and API version, and the shard that handles it.
+#[derive(Clone)]
 pub struct RequestContext {
     pub shard: Rc<Shard>,
     pub version: i16,
@@ -146,7 +148,7 @@ pub async fn answer(
     };
     // Each handler is boxed, so that an idle connection's future is not as large as the largest handler's.
     macro_rules! dispatch {
-        ($($api:ident => $($module:ident)::+ $(without $throttle:ident)?,)*) => {
+        ($($api:ident $([$audited:ident])? => $($module:ident)::+ $(without $throttle:ident)?,)*) => {
             match request.api {
                 ApiKey::Fetch => Box::pin(fetch::answer(cx, request, connection, &mut sessions.fetch)).await,
                 ApiKey::ShareFetch => {
@@ -162,19 +164,21 @@ pub async fn answer(
                 $(ApiKey::$api => {
                     let began = Instant::now();
                     let (body, _charge) = connection.decode(&request)?;
-                    let response = Box::pin($($module)::+::handle(cx, body)).await;
+                    let response = Box::pin(dispatch!(@call $($module)::+::handle, body $($audited)?)).await;
                     let response = dispatch!(@throttled response $($throttle)?);
                     respond(connection, &request, began, &response)
                 })*
                 api => Err(FrameError::UnknownApi(api as i16)),
             }
         };
+        (@call $handle:path, $body:ident) => { $handle(cx, $body) };
+        (@call $handle:path, $body:ident audited) => { audit::handle(cx, $body, $handle) };
         (@throttled $response:ident) => { $response.with_throttle_time_ms(throttle_ms()) };
         (@throttled $response:ident throttle) => { $response };
     }
     dispatch! {
-        AddRaftVoter => raft_voters::add,
-        RemoveRaftVoter => raft_voters::remove,
+        AddRaftVoter [audited] => raft_voters::add,
+        RemoveRaftVoter [audited] => raft_voters::remove,
         ListConfigResources => list_config_resources,
         UpdateFeatures => update_features,
         AddOffsetsToTxn => add_offsets_to_txn,
@@ -182,7 +186,7 @@ pub async fn answer(
         AlterClientQuotas => alter_client_quotas,
         AlterConfigs => alter_configs,
         AlterPartitionReassignments => alter_partition_reassignments,
-        AlterShareGroupOffsets => alter_share_group_offsets,
+        AlterShareGroupOffsets [audited] => alter_share_group_offsets,
         AlterUserScramCredentials => alter_user_scram_credentials,
         ApiVersions => api_versions,
         ConsumerGroupDescribe => consumer_group_describe,
@@ -191,8 +195,8 @@ pub async fn answer(
         CreatePartitions => create_partitions,
         CreateTopics => create_topics,
         DeleteAcls => delete_acls,
-        DeleteGroups => delete_groups,
-        DeleteShareGroupOffsets => delete_share_group_offsets,
+        DeleteGroups [audited] => delete_groups,
+        DeleteShareGroupOffsets [audited] => delete_share_group_offsets,
         DeleteTopics => delete_topics,
         DescribeAcls => describe_acls,
         DescribeClientQuotas => describe_client_quotas,
@@ -211,19 +215,19 @@ pub async fn answer(
         FindCoordinator => find_coordinator,
         Heartbeat => heartbeat,
         IncrementalAlterConfigs => incremental_alter_configs,
-        DeleteRecords => delete_records,
-        AlterReplicaLogDirs => alter_replica_log_dirs,
+        DeleteRecords [audited] => delete_records,
+        AlterReplicaLogDirs [audited] => alter_replica_log_dirs,
         DescribeLogDirs => describe_log_dirs,
         InitProducerId => init_producer_id,
         JoinGroup => join_group,
-        LeaveGroup => leave_group,
+        LeaveGroup [audited] => leave_group,
         ListGroups => list_groups,
         ListOffsets => list_offsets,
         ListPartitionReassignments => list_partition_reassignments,
         ListTransactions => list_transactions,
         Metadata => metadata,
-        OffsetCommit => offset_commit,
-        OffsetDelete => offset_delete,
+        OffsetCommit [audited] => offset_commit,
+        OffsetDelete [audited] => offset_delete,
         OffsetFetch => offset_fetch,
         OffsetForLeaderEpoch => offset_for_leader_epoch,
         SaslAuthenticate => sasl_authenticate without throttle,
@@ -233,7 +237,7 @@ pub async fn answer(
         SyncGroup => sync_group,
         TxnOffsetCommit => txn_offset_commit,
         UnregisterBroker => unregister_broker,
-        WriteTxnMarkers => write_txn_markers without throttle,
+        WriteTxnMarkers [audited] => write_txn_markers without throttle,
     }
 }
 

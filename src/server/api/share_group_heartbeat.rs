@@ -11,6 +11,7 @@ use super::{RequestContext, share_groups};
 use crate::coordinator::group::{GroupError, ShareHeartbeat, ShareRequest, StateChange};
 use crate::coordinator::own;
 use crate::coordinator::share::NO_START;
+use crate::log_text::shortened;
 use crate::log_throttle::warn_throttled;
 use crate::protocol::ErrorCode;
 use crate::runtime;
@@ -61,7 +62,10 @@ async fn initialize(shard: Rc<Shard>, group: StrBytes, change: StateChange) {
             // Only state that exists can fence the request.
             Ok(()) | Err(ErrorCode::FencedStateEpoch) => done.push(id),
             Err(error) => {
-                warn_throttled!(%group, "cannot initialize a share group's state: {error}")
+                warn_throttled!(
+                    group = &*shortened(&group),
+                    "cannot initialize a share group's state: {error}"
+                )
             }
         }
     }

@@ -12,14 +12,13 @@ use foldhash::fast::FixedState;
 use smallvec::SmallVec;
 use tracing::warn;
 
+use crate::log_text::quoted;
 use crate::security::Principal;
 use crate::security::acl::{Operation, ResourceType};
 use crate::server::stats::Event;
 
 const PERIOD: Duration = Duration::from_secs(10);
 const LINES_PER_PERIOD: usize = 16;
-/// Resource names are truncated, since the client chooses their length.
-const MAX_NAME_BYTES: usize = 256;
 
 #[derive(Default)]
 struct DenialThrottle {
@@ -57,17 +56,17 @@ pub fn log_denial(
     name: &str,
 ) {
     Event::Denied.count();
-    let name = &name[..name.floor_char_boundary(MAX_NAME_BYTES)];
     let hash = FixedState::default().hash_one((who, operation, kind, name));
     let Some(unlogged) = DENIALS.with_borrow_mut(|it| it.admit(hash, Instant::now())) else {
         return;
     };
     let (user, host) = (who.name().escape_debug(), host.to_canonical());
+    let name = quoted(name);
     let more = match unlogged {
         0 => String::new(),
         count => format!(" ({count} earlier denials were not logged)"),
     };
-    warn!("denied {operation:?} on {kind:?} {name:?} to User:{user} from {host}{more}");
+    warn!("denied {operation:?} on {kind:?} {name} to User:{user} from {host}{more}");
 }
 
 #[cfg(test)]

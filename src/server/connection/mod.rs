@@ -5,7 +5,7 @@ mod close_reason;
 mod input;
 mod output;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -16,6 +16,7 @@ pub use self::close_reason::CloseReason;
 pub use self::input::{Frame, FrameReader};
 pub use self::output::{LogRange, ResponseQueue};
 use super::affinity::Affinity;
+use super::client_traffic::{ClientCounters, Measure};
 use super::limits::{ConnectionMemory, ConnectionQuota, MemoryCharge, QuotaMeter};
 use super::shard::Shard;
 use super::stream::Stream;
@@ -50,6 +51,8 @@ pub struct ClientConnection {
     pub has_read_ahead: Cell<bool>,
     pub last_active: Cell<Instant>,
     pub affinity: RefCell<Affinity>,
+    /// Those of the client id in the first request on this shard. `None` for another broker.
+    counters: OnceCell<Option<Rc<ClientCounters>>>,
 }
 
 impl ClientConnection {
@@ -76,8 +79,10 @@ impl ClientConnection {
             output: RefCell::default(),
             has_read_ahead: Cell::new(false),
             last_active: Cell::new(Instant::now()),
+            counters: OnceCell::new(),
         }
     }
+
     pub fn principal(&self) -> Principal {
         self.identity.principal.clone()
     }
@@ -119,6 +124,28 @@ impl ClientConnection {
     /// Counts a batch that is produced to, or a range that is fetched from, a partition of `owner`.
     pub fn note_traffic(&self, owner: ShardId, size_bytes: usize) {
         (self.affinity.borrow_mut()).note(owner, load_of(1, size_bytes), &self.shard.traffic);
+    }
+
+    pub fn count_request(&self, frame: &Frame) {
+        let look_up = || {
+            let request = frame::parse_request(frame.bytes.clone()).ok();
+            let request = request.filter(|_| !self.memory.is_peer.get())?;
+            Some((self.shard.clients).counters_of(self.principal(), &request.client_id))
+        };
+        if let Some(counters) = self.counters.get_or_init(look_up) {
+            counters.add(Measure::Requests, 1);
+            counters.add(Measure::InBytes, frame::LENGTH_BYTES + frame.bytes.len());
+        }
+    }
+
+    pub fn count_responses(&self, responses: &ResponseQueue) {
+        if let Some(Some(counters)) = self.counters.get() {
+            let ranges = responses.ranges.iter().map(|(_, range)| range.length);
+            counters.add(
+                Measure::OutBytes,
+                responses.bytes.len() + ranges.sum::<usize>(),
+            );
+        }
     }
 
     /// Restarts the idle timeout.

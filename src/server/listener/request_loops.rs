@@ -224,6 +224,7 @@ impl RequestLoops {
             {
                 break reason;
             }
+            self.connection.count_request(&frame);
             self.connection.has_read_ahead.set(input.has_more());
             let result = match frame.is(ApiKey::Produce) {
                 true => self.begin_produce(frame).await,
@@ -374,6 +375,7 @@ impl RequestLoops {
             let has_output = || !self.connection.output.borrow().bytes.is_empty();
             self.response_queued.wait_until(has_output).await;
             std::mem::swap(&mut batch, &mut self.connection.output.borrow_mut());
+            self.connection.count_responses(&batch);
             let _charge = self.connection.memory.charge(batch.held_bytes());
             self.connection.charge_output();
             self.connection.memory.is_sending.set(true);

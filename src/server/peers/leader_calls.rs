@@ -58,7 +58,7 @@ pub fn encode_replies(replies: Vec<LeaderReply>) -> EnvelopeResponse {
         .with_response_data(Some(to_json(&replies.collect::<Vec<WireReply>>())))
 }
 
-fn to_json(value: &impl serde::Serialize) -> Bytes {
+pub fn to_json(value: &impl serde::Serialize) -> Bytes {
     serde_json::to_vec(value)
         .expect("it has no map with other keys than text")
         .into()

@@ -19,7 +19,7 @@ use self::batching::BatchQueues;
 pub use self::batching::PartitionResults;
 pub use self::connection::{FETCH_VERSION, PEER_CLIENT_ID, PeerConnection};
 use self::connector::PeerConnector;
-pub use self::leader_calls::{decode_calls, encode_replies};
+pub use self::leader_calls::{decode_calls, encode_replies, to_json};
 pub use self::verification::TxnVerification;
 use super::limits::BufferPool;
 use super::node::Node;

@@ -236,7 +236,17 @@ impl Environment for ShardEnvironment {
             ReplicaEvent::MovedToShard => Event::MovedToShard.count(),
             ReplicaEvent::ShardMoveCalledOff => Event::ShardMoveCalledOff.count(),
             ReplicaEvent::RebuildStarted => Event::RebuildStarted.count(),
-            ReplicaEvent::ScrubPassEnded => Event::Scrubbed.count(),
+            ReplicaEvent::ScrubPassEnded => self.shard().stats.scrub_ended(runtime::now_ms()),
+            ReplicaEvent::Scrubbed(bytes) => Event::ScrubbedBytes.add(bytes),
+            ReplicaEvent::Compacted(done) => {
+                Event::Compacted.count();
+                Event::CompactedBytes.add(done.before_bytes);
+                Event::CompactionKeptBytes.add(done.after_bytes);
+            }
+            ReplicaEvent::CompactionFailed => Event::CompactionFailed.count(),
+            ReplicaEvent::Coordinator(event) => self.shard().stats.coordinated(event),
+            ReplicaEvent::JournalSynced(took) => self.shard().stats.journal_synced(took),
+            ReplicaEvent::LogSynced(took) => self.shard().stats.log_synced(took),
         }
     }
 }

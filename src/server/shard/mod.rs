@@ -14,6 +14,7 @@ use std::future::pending;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use self::drain::RequestCounter;
@@ -25,6 +26,7 @@ use self::producer_ids::ProducerIdAllocator;
 pub use self::producer_ids::next_producer_id;
 use super::affinity::ShardTraffic;
 use super::auth::StoredUserLogins;
+use super::client_traffic::ClientTraffic;
 use super::fetch_wakers::FetchWakers;
 use super::limits::{BufferPool, ShardMemory};
 use super::node::Node;
@@ -32,9 +34,9 @@ use super::peers::Peers;
 use super::stats::ShardStats;
 use super::view::{CurrentView, Route, ShardId, ShardView, View};
 use crate::config::BrokerConfig;
-use crate::metadata::{ClusterImage, Command, Outcome};
+use crate::metadata::{ClusterImage, Command, ImageVersion, Outcome};
 use crate::partition::{ManagerConfig, ReplicaManager, RequestKind, TieringLimits};
-use crate::protocol::{ErrorCode, NodeId, PartitionId};
+use crate::protocol::{ErrorCode, NodeId, Offset, PartitionId};
 use crate::quorum::ControlError;
 use crate::storage::journal::JournalLimits;
 use crate::{runtime, storage};
@@ -51,6 +53,9 @@ pub struct Shard {
     pub requests: RequestCounter,
     pub stats: ShardStats,
     pub traffic: ShardTraffic,
+    pub clients: ClientTraffic,
+    /// The timestamps that the last measurement of lag has used, kept for the next one.
+    pub record_times: RefCell<HashMap<(PartitionId, Offset), i64>>,
     pub replicas: Rc<ReplicaManager<ShardEnvironment>>,
     pub peers: Peers,
     pub current_view: Rc<CurrentView>,
@@ -102,6 +107,8 @@ impl Shard {
             requests: RequestCounter::default(),
             stats: ShardStats::default(),
             traffic: ShardTraffic::default(),
+            clients: ClientTraffic::default(),
+            record_times: RefCell::default(),
             producer_ids: ProducerIdAllocator::default(),
             current_view,
         });
@@ -185,11 +192,16 @@ impl Shard {
     /// result.
     pub async fn submit(self: &Rc<Self>, command: Command) -> Result<Outcome, ControlError> {
         let (outcome, version) = runtime::bridge(self.node.control.submit(command)).await?;
+        self.wait_until_applied(version).await;
+        Ok(outcome)
+    }
+
+    /// Waits until every local shard has applied the image `version`.
+    pub async fn wait_until_applied(self: &Rc<Self>, version: ImageVersion) {
         self.call_all(move |shard| async move {
             shard.replicas.wait_until_applied(version).await;
         })
         .await;
-        Ok(outcome)
     }
 
     /// Runs `work` on `target`, through its mailbox.

@@ -137,6 +137,12 @@ impl<D: Disk> JournalFiles<D> {
         pool.free.len() + max_files.saturating_sub(pool.count) <= max_files * 3 / 8
     }
 
+    /// The size of the files that are not free. The active one counts as a whole.
+    pub(super) fn used_bytes(&self) -> u64 {
+        let pool = self.pool.borrow();
+        pool.count.saturating_sub(pool.free.len()) as u64 * self.limits.file_bytes
+    }
+
     /// Writes a frame durably. False if no file has room. A failed file is not written again.
     pub(super) async fn write(
         &self,

@@ -58,6 +58,20 @@ pub struct Journal<D: Disk> {
     started_frames: Cell<u64>,
     ended_frames: Cell<u64>,
     frame_ended: Signal,
+    counts: RefCell<JournalUsage>,
+}
+
+/// A journal's figures for the metrics.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct JournalUsage {
+    /// The writes of logs that it has taken, and their size.
+    pub appends: u64,
+    pub appended_bytes: u64,
+    /// Those that it had no room for.
+    pub overflows: u64,
+    /// The part of its files that cannot be written again yet, and the limit of that.
+    pub used_bytes: u64,
+    pub max_bytes: u64,
 }
 
 struct Frame {
@@ -93,6 +107,15 @@ impl<D: Disk> Journal<D> {
             started_frames: Cell::new(0),
             ended_frames: Cell::new(0),
             frame_ended: Signal::default(),
+            counts: RefCell::default(),
+        }
+    }
+
+    pub fn usage(&self) -> JournalUsage {
+        JournalUsage {
+            used_bytes: self.files.used_bytes(),
+            max_bytes: self.limits.file_bytes * self.limits.max_files as u64,
+            ..*self.counts.borrow()
         }
     }
 
@@ -111,13 +134,16 @@ impl<D: Disk> Journal<D> {
     /// Copies the write into the pending frame. False if there is no room, so that it needs an fsync.
     pub(super) fn append(&self, member: &Rc<Member>, write: SegmentWrite<'_>) -> bool {
         self.files.note_demand();
+        let counts = &mut *self.counts.borrow_mut();
         if !self.files.is_writable() {
+            counts.overflows += 1;
             return false;
         }
         let size_bytes = write.parts.iter().map(Bytes::len).sum();
         let pending = &mut *self.pending.borrow_mut();
         if !(pending.back()).is_some_and(|frame| frame.buffer.has_room_for(size_bytes)) {
             if pending.len() == self.limits.max_pending_frames() {
+                counts.overflows += 1;
                 return false;
             }
             let new = || Frame {
@@ -138,6 +164,8 @@ impl<D: Disk> Journal<D> {
         let frame = pending.back_mut().expect("a frame was just added");
         frame.buffer.push(&header, write.parts);
         frame.appends.push((member.clone(), write.end));
+        counts.appends += 1;
+        counts.appended_bytes += size_bytes as u64;
         true
     }
 
@@ -153,10 +181,14 @@ impl<D: Disk> Journal<D> {
         self.frame_ended.wait_until(have_ended).await;
     }
 
-    /// Waits for a frame, writes it durably, and tells its logs. Calls must not overlap.
-    pub async fn commit_next(&self) {
+    pub async fn wait_for_frame(&self) {
         let has_frame = || !self.pending.borrow().is_empty();
         self.frame_started.wait_until(has_frame).await;
+    }
+
+    /// Waits for a frame, writes it durably, and tells its logs. Calls must not overlap.
+    pub async fn commit_next(&self) {
+        self.wait_for_frame().await;
         let Frame {
             buffer,
             mut appends,

@@ -105,6 +105,18 @@ impl<D: Disk> Log<D> {
         Ok(is_due.then_some(share))
     }
 
+    /// The size of the closed segments that have not been compacted yet.
+    pub fn dirty_bytes(&self) -> u64 {
+        let state = self.state.borrow();
+        let first_dirty = state.bounds.first_dirty.min(state.end).max(state.start);
+        let first_base = state.segment_with(first_dirty).0.base;
+        let dirty = state
+            .closed
+            .iter()
+            .filter(|segment| segment.base >= first_base);
+        dirty.map(|segment| segment.size_bytes.get()).sum()
+    }
+
     /// The cleanable dirty range: in closed segments, below `below`, and older than
     /// `min.compaction.lag.ms`.
     async fn dirty_offsets(&self, below: Offset, now_ms: i64) -> Result<Range<Offset>, LogError> {

@@ -45,6 +45,7 @@ use tokio::sync::Mutex;
 
 pub use self::append::AppendError;
 use self::caught_up::CaughtUp;
+pub use self::compact::Compacted;
 use self::direct::DirectFile;
 pub use self::export::Export;
 use self::flush::{CapturedState, RolledSegment};

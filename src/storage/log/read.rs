@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::{Log, LogStatus};
-use crate::protocol::batch::Batch;
+use crate::protocol::batch::{Batch, BatchHeader};
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::Disk;
 use crate::storage::error::{LogError, ReadError, none_if_damaged};
@@ -258,6 +258,37 @@ impl<D: Disk> Log<D> {
             found = self
                 .first_at_or_after(segment, offsets, timestamp_ms)
                 .await?;
+            Ok(found.is_some())
+        })
+        .await?;
+        Ok(found)
+    }
+
+    /// The header of the first batch in `offsets` that has records for a consumer.
+    pub async fn first_data_batch(
+        &self,
+        offsets: Range<Offset>,
+    ) -> Result<Option<BatchHeader>, ReadError> {
+        let mut found = None;
+        self.search_segments(offsets.end, async |segment, within| {
+            let from = offsets.start.max(within.start);
+            if from >= within.end {
+                return Ok(false);
+            }
+            let Some((first, mut scanner)) = segment.seek(from, self.interval_bytes()).await?
+            else {
+                return Ok(false);
+            };
+            let mut next = Some(first);
+            while let Some(LocatedBatch { header, .. }) =
+                next.filter(|it| it.header.base_offset < within.end)
+            {
+                if !header.is_control() && header.record_count > 0 {
+                    found = Some(header);
+                    break;
+                }
+                next = scanner.next().await?;
+            }
             Ok(found.is_some())
         })
         .await?;

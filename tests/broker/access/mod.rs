@@ -1,5 +1,6 @@
 //! Users and ACLs, through raw requests. This file holds a broker that has both, and their requests.
 
+mod audit;
 mod every_api;
 mod kafka;
 mod replicas;

@@ -143,7 +143,7 @@ fn x() -> TransactionalId {
     TransactionalId(text("x"))
 }
 
-fn join(group: &str) -> JoinGroupRequest {
+pub fn join(group: &str) -> JoinGroupRequest {
     message!(JoinGroupRequest;
         group_id: id(group), session_timeout_ms: 900_000, rebalance_timeout_ms: 900_000,
         protocol_type: text("test"),

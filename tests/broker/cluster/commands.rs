@@ -179,6 +179,7 @@ fn a_broker_is_added_filled_emptied_and_unregistered() {
     cluster.stop(4);
     wait_for_column(&shell, "/fenced", json!([false, false, false, true]));
     assert_eq!(shell.ok("cluster unregister 4"), "Unregistered broker 4.\n");
+    cluster.assert_audited("unregister node 4");
     wait_for_column(&shell, "/replicas", json!([4, 4, 4]));
     assert_eq!(shell.ok("consume t -e").lines().count(), 8);
 }
@@ -320,6 +321,9 @@ fn a_drained_broker_leads_only_what_no_other_can_until_that_is_undone() {
     let left = shell.json(&format!("cluster drain {drained}"));
     assert_eq!(left["leads"], json!([{ "topic": "sole", "partition": 0 }]));
     assert_eq!(cluster.leader("shared", 0), others[0]);
+    cluster.assert_audited(&format!(
+        r#"alter the settings of all brokers: add "{drained}" to "drained.brokers""#
+    ));
     // It is the controller too.
     cluster.restart(drained);
     cluster.wait_for_whole_isrs();

@@ -138,6 +138,7 @@ fn a_stopped_broker_is_not_listed_and_an_unclean_election_does_without_it() {
     assert_eq!(ids(eligible.as_ref().unwrap()), [plain]);
 
     assert_eq!(elect(&cluster, UNCLEAN), None);
+    cluster.assert_audited(r#"elect an unclean leader of partition 0 of topic "t""#);
     assert_eq!(cluster.leader_client("t", 0).read_values("t", 0), ["kept"]);
     cluster.start_node(plain);
     cluster.wait_for_isr("t", 0, &[3, plain]);

@@ -175,6 +175,8 @@ fn voters_are_added_and_removed_on_request() {
     assert_eq!(add(&cluster, asked, directory), Some(DuplicateVoter));
     shell.ok("cluster remove-voter 1 --execute");
     wait_for_members(&cluster, &[asked, joining], &[1, 2]);
+    cluster.assert_audited(&format!("add node {asked} to the voters"));
+    cluster.assert_audited("remove node 1 from the voters");
 
     // The nodes remember the voters, though their only bootstrap server is gone.
     cluster.kill_all();

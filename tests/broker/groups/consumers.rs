@@ -10,7 +10,7 @@ const AT_ONCE: (&str, &str) = ("group.consumer.assignment.interval.ms", "0");
 
 /// A member of the group `g`. It holds its next heartbeat, which says everything.
 #[derive(Clone)]
-pub struct Consumer(ConsumerGroupHeartbeatRequest);
+pub struct Consumer(pub ConsumerGroupHeartbeatRequest);
 
 impl Consumer {
     pub fn new(id: &str, regex: &str) -> Self {

@@ -6,6 +6,7 @@ mod fail_over;
 mod lag;
 mod membership;
 mod offsets;
+mod rebalance_log;
 mod share;
 mod topic_ids;
 

@@ -1,5 +1,6 @@
 //! A share group's members and start offsets, in a cluster and in the metrics.
 
+use hayase::protocol::batch::Compression;
 use kafka_protocol::messages::alter_share_group_offsets_request::*;
 use kafka_protocol::messages::describe_share_group_offsets_request::*;
 use kafka_protocol::messages::update_features_request::FeatureUpdateKey;
@@ -76,8 +77,14 @@ fn members_and_start_offsets_outlive_their_coordinator() {
 fn the_metrics_have_its_lag_and_the_feature_turns_it_off() {
     let broker = start(&[ONE_STATE_PARTITION, ("http.address", "127.0.0.1:0")]);
     let mut client = broker.client();
-    client.append(TOPIC, 0, batch(&["a"; 10]));
+    let written_ms = now_ms() - 3_600_000;
+    client.append(
+        TOPIC,
+        0,
+        batch_of(Compression::None, written_ms, &["a"; 10]),
+    );
     reset(&mut client, 1);
+    Http::of(&broker).wait_for_age("hayase_group_lag_seconds{group=\"g\"", written_ms);
     let metrics = Http::of(&broker).scrape();
     assert_eq!(
         metrics.sum("hayase_group_lag_records{group=\"g\""),

@@ -2,19 +2,20 @@
 
 use std::collections::BTreeSet;
 
+use hayase::protocol::batch::Compression;
 use kafka_protocol::messages::{FindCoordinatorRequest, GroupId, HeartbeatRequest};
 use regex::Regex;
 
 use super::*;
 
 const OFFSETS: &str = "__consumer_offsets";
-const ONE_COORDINATOR: (&str, &str) = ("offsets.topic.num.partitions", "1");
+pub(super) const ONE_COORDINATOR: (&str, &str) = ("offsets.topic.num.partitions", "1");
 const SASL: (&str, &str) = ("listener.security.protocol.map", "PLAINTEXT:SASL_PLAINTEXT");
 const AUTHORIZER: &str = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
 const LAG: &str = r#"hayase_group_lag_records{group="g",topic="t"}"#;
 const UNKNOWN: &str = r#"hayase_group_lag_unknown_partitions{group="g",topic="t"}"#;
 
-fn create_offsets_topic(client: &mut Client) {
+pub(super) fn create_offsets_topic(client: &mut Client) {
     let request = FindCoordinatorRequest::default().with_key(text("g"));
     wait_until("a coordinator", || client.call(0, &request).error_code == 0);
 }
@@ -214,7 +215,8 @@ fn a_cluster_reports_lag_across_brokers_and_the_loss_of_one() {
     };
     cluster.create_topic_on("t", &[&[coordinator], &[other], &[victim]], &[]);
     cluster.create_topic_on("u", &[&[other, victim]], &[("min.insync.replicas", "2")]);
-    let five = batch(&["a"; 5]);
+    let written_ms = now_ms() - 60_000;
+    let five = batch_of(Compression::None, written_ms, &["a"; 5]);
     cluster.leader_client("u", 0).append("u", 0, five.clone());
     for partition in 0..3 {
         let mut leader = cluster.leader_client("t", partition);
@@ -242,6 +244,10 @@ fn a_cluster_reports_lag_across_brokers_and_the_loss_of_one() {
     there.wait_for_sum("hayase_isr_expands_total", 1.0);
     there.wait_for_sum("hayase_partitions_under", 0.0);
     here.wait_for_sum(LAG, 12.0);
+
+    // Only another broker has the one record that the group has yet to read.
+    cluster.client(coordinator).commit("h", "t", 1, 4);
+    here.wait_for_age(r#"hayase_group_lag_seconds{group="h""#, written_ms);
 }
 
 #[test]
@@ -256,6 +262,13 @@ fn the_manual_names_every_metric_and_the_dashboard_and_alerts_no_others() {
     broker.restart();
     (broker.client()).create_topic_with("tiered", 1, &[("remote.storage.enable", "true")]);
     metrics.series.extend(Http::of(&broker).scrape().series);
+    let mut cluster = Cluster::start_with(1, &[HTTP]);
+    cluster.add_broker();
+    cluster.create_topic_on("replicated", &[&[1, 2]], &[]);
+    cluster.client(1).append("replicated", 0, batch(&["a"]));
+    metrics
+        .series
+        .extend(Http::of(cluster.node(1)).scrape().series);
     let read = |path| std::fs::read_to_string(format!("{}/{path}", env!("CARGO_MANIFEST_DIR")));
     let names = |text: &str| -> BTreeSet<String> {
         let name = Regex::new("(hayase|process)_[a-z][a-z_]*").unwrap();

@@ -1,8 +1,12 @@
 //! `--http`, the metrics and the log.
 
+mod clients;
 mod health;
+mod lag_in_time;
 mod logs;
 mod metrics;
+mod storage;
+mod transactions;
 
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
@@ -69,6 +73,16 @@ impl Http {
             assert_eq!(twin, None, "{name}");
         }
         Metrics { page, series }
+    }
+
+    /// Until the series has the seconds that have passed since `since_ms`, or since a few milliseconds later.
+    #[track_caller]
+    pub fn wait_for_age(self, series: &str, since_ms: i64) {
+        let age = || (now_ms() - since_ms) as f64 / 1e3;
+        wait_until(&format!("{series} to be about {}", age()), || {
+            let (least, value, most) = (age() - 0.1, self.scrape().sum(series), age());
+            value.is_some_and(|value| (least..=most).contains(&value))
+        });
     }
 
     /// Until [`Metrics::sum`] gives `value`.

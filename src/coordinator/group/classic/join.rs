@@ -10,13 +10,14 @@ use uuid::Uuid;
 use super::member::{ClassicMember, JoinProfile, select_protocol};
 use super::{ClassicGroup, ClassicState, InitialDelay, Proposal};
 use crate::coordinator::group::GroupSettings;
+use crate::coordinator::group::activity::{Reason, Timeout};
 use crate::coordinator::group::record::MemberProtocol;
-use crate::coordinator::{Now, ReplySender, answer, own, own_bytes};
+use crate::coordinator::{GroupType, Now, RebalanceCause, ReplySender, answer, own, own_bytes};
 use crate::log_throttle::warn_throttled;
 use crate::protocol::ErrorCode;
 
 /// How long a new member's first JoinGroup may stay parked, as in Kafka.
-const NEW_MEMBER_JOIN_TIMEOUT_MS: i64 = 5 * 60 * 1000;
+pub(super) const NEW_MEMBER_JOIN_TIMEOUT_MS: i64 = 5 * 60 * 1000;
 /// Leaves room for the suffix in a member id, which has to fit a Kafka string.
 const MAX_ID_PREFIX_BYTES: usize = 32_000;
 
@@ -93,10 +94,12 @@ impl ClassicGroup {
         if !self.has_room_for(replaced_id.unwrap_or(&request.member_id), settings) {
             let (error, limit) = (ErrorCode::GroupMaxSizeReached, settings.max_members);
             warn_throttled!("refused a group's new member: group.max.size is {limit}");
-            let members_before = self.members.len();
             self.pending_members.remove(&request.member_id);
-            self.remove(&request.member_id, error);
-            self.after_departures(members_before, now);
+            let removed = self.remove(&request.member_id, error).map(|member| {
+                let name = member.profile.name(&request.member_id);
+                Reason::of_member(RebalanceCause::Other, name, "exceeds group.max.size")
+            });
+            self.after_departures(Vec::from_iter(removed), now);
             return answer(reply, Err(error));
         }
         if !self.is_compatible(&request.protocol_type, &profile) {
@@ -108,7 +111,7 @@ impl ClassicGroup {
             {
                 return self.add_member(id, join, profile, reply, settings, now);
             }
-            return self.rejoin(&request.member_id, profile, reply, now);
+            return self.rejoin(request, profile, reply, now);
         }
         let id = join.new_member_id(random_uuid);
         if let Some(old_id) = holder {
@@ -119,7 +122,7 @@ impl ClassicGroup {
                 can_skip_assignment: join.version >= 9,
                 reply,
             };
-            self.replace_static_member(replacement, now);
+            self.replace_static_member(replacement, request, now);
         } else if instance_id.is_none() && join.version >= 4 {
             let limit = settings.max_pending_members;
             if self.pending_members.len() >= limit {
@@ -173,6 +176,7 @@ impl ClassicGroup {
         settings: &GroupSettings,
         now: Now<'_>,
     ) {
+        let reason = Reason::joined(profile.name(&id)).with_clients_reason(&join.request.reason);
         let member = ClassicMember {
             joining: Some(reply),
             first_join_deadline_ms: Some(now.monotonic_ms + NEW_MEMBER_JOIN_TIMEOUT_MS),
@@ -191,23 +195,24 @@ impl ClassicGroup {
                     deadline_ms: now.monotonic_ms + delay_ms,
                     initial_delay: Some(initial_delay),
                 };
-                self.enter(state, now);
+                self.begin_rebalance(state, reason, now);
             }
             ClassicState::Preparing {
                 initial_delay: Some(initial_delay),
                 ..
             } => initial_delay.has_new_member = true,
-            _ => self.rebalance(now),
+            _ => self.rebalance(reason, now),
         }
     }
 
     fn rejoin(
         &mut self,
-        id: &StrBytes,
+        request: &JoinGroupRequest,
         profile: JoinProfile,
         reply: ReplySender<JoinGroupResponse>,
         now: Now<'_>,
     ) {
+        let id = &request.member_id;
         // A member that missed its response gets the same response again. But a leader that rejoins
         // a stable group has seen the topics change, and needs a rebalance.
         let may_repeat = match self.state {
@@ -223,16 +228,22 @@ impl ClassicGroup {
             member.last_heartbeat_ms = now.monotonic_ms;
             return answer(reply, Ok(self.generation_for(id)));
         }
+        let reason = rejoin_reason(id, &member.profile, &profile);
         member.fail_parked_requests(ErrorCode::RebalanceInProgress);
         member.profile = JoinProfile {
             instance_id: member.profile.instance_id.take(),
             ..profile
         };
         member.joining = Some(reply);
-        self.rebalance(now);
+        self.rebalance(reason.with_clients_reason(&request.reason), now);
     }
 
-    fn replace_static_member(&mut self, replacement: StaticReplacement, now: Now<'_>) {
+    fn replace_static_member(
+        &mut self,
+        replacement: StaticReplacement,
+        request: &JoinGroupRequest,
+        now: Now<'_>,
+    ) {
         let StaticReplacement { old_id, new_id, .. } = &replacement;
         let members = self.members.iter().map(|(id, member)| match id == old_id {
             true => (new_id, &replacement.profile, member),
@@ -252,12 +263,13 @@ impl ClassicGroup {
             self.to_store = Some(record);
             self.proposal = Some(Proposal::StaticReplacement(Box::new(replacement)));
         } else {
+            let reason = Reason::joined(replacement.profile.name(new_id));
             let member = ClassicMember {
                 joining: Some(replacement.reply),
                 ..ClassicMember::new(replacement.profile)
             };
             self.replace(&replacement.old_id, replacement.new_id, member);
-            self.rebalance(now);
+            self.rebalance(reason.with_clients_reason(&request.reason), now);
         }
     }
 
@@ -299,13 +311,23 @@ impl ClassicGroup {
 
     /// Starts a rebalance unless one is being prepared, and completes the join phase if every
     /// member has joined.
-    pub(super) fn rebalance(&mut self, now: Now<'_>) {
+    pub(super) fn rebalance(&mut self, reason: Reason, now: Now<'_>) {
         if matches!(self.state, ClassicState::Completing | ClassicState::Stable) {
             self.fail_parked_syncs(ErrorCode::RebalanceInProgress, now);
             self.sync_deadline_ms = None;
-            self.enter(self.preparing(now), now);
+            self.begin_rebalance(self.preparing(now), reason, now);
         }
         self.complete_join_if_ready(now);
+    }
+
+    fn begin_rebalance(&mut self, preparing: ClassicState, reason: Reason, now: Now<'_>) {
+        (self.activity).rebalance(GroupType::Classic, self.next_generation(), reason);
+        self.rebalance_began_ms = now.monotonic_ms;
+        self.enter(preparing, now);
+    }
+
+    fn next_generation(&self) -> i32 {
+        self.generation.checked_add(1).unwrap_or(1)
     }
 
     fn preparing(&self, now: Now<'_>) -> ClassicState {
@@ -344,12 +366,15 @@ impl ClassicGroup {
 
     fn complete_join(&mut self, now: Now<'_>) {
         // A static member that did not rejoin stays until its session times out.
-        self.remove_where(|m| m.joining.is_none() && m.profile.instance_id.is_none());
+        let timeout = Timeout::Rebalance("rejoin", self.rebalance_timeout_ms());
+        self.expire(|m| {
+            (m.joining.is_none() && m.profile.instance_id.is_none()).then_some(timeout)
+        });
         let joined = self.members.iter().filter(|(_, m)| m.joining.is_some());
         let leader = joined.min_by_key(|(id, _)| !self.is_leader(id));
         let Some((leader_id, leader)) = leader else {
             if self.members.is_empty() {
-                self.generation = self.generation.checked_add(1).unwrap_or(1);
+                self.generation = self.next_generation();
                 self.protocol = None;
                 self.enter(ClassicState::Empty, now);
                 self.to_store = Some(self.stored_with(Vec::new()));
@@ -362,7 +387,7 @@ impl ClassicGroup {
         let voters = iter::once(&leader.profile).chain(followers.map(|(_, m)| &m.profile));
         self.protocol = select_protocol(voters.map(JoinProfile::offer), None).cloned();
         self.leader = Some(leader_id.clone());
-        self.generation = self.generation.checked_add(1).unwrap_or(1);
+        self.generation = self.next_generation();
         self.enter(ClassicState::Completing, now);
         self.sync_deadline_ms = Some(now.monotonic_ms + self.rebalance_timeout_ms());
 
@@ -398,4 +423,14 @@ impl ClassicGroup {
             .with_member_id(id.clone())
             .with_members(members.collect())
     }
+}
+
+/// Why a member's JoinGroup, which changes its profile from `old` to `new`, needs a rebalance.
+fn rejoin_reason(id: &str, old: &JoinProfile, new: &JoinProfile) -> Reason {
+    let what = match old.protocols == new.protocols {
+        true => "rejoined as the leader, as it does when the topics change",
+        false if old.topics() != new.topics() => return Reason::resubscribed(new.name(id)),
+        false => "rejoined with other metadata, such as the partitions that it owns",
+    };
+    Reason::of_member(RebalanceCause::Rejoined, new.name(id), what)
 }

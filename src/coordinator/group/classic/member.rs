@@ -1,13 +1,19 @@
 //! One member of a classic group, and the selection of a protocol that all members support.
 
+use std::collections::BTreeSet;
+
 use bytes::Bytes;
 use foldhash::HashMap;
-use kafka_protocol::messages::{JoinGroupResponse, SyncGroupResponse};
+use kafka_protocol::messages::{
+    ConsumerProtocolSubscription, JoinGroupResponse, SyncGroupResponse,
+};
 use kafka_protocol::protocol::StrBytes;
 
+use crate::coordinator::group::activity::MemberName;
 use crate::coordinator::group::record::{MemberProtocol, StoredMember};
 use crate::coordinator::{ReplySender, answer};
 use crate::protocol::ErrorCode;
+use crate::protocol::frame::decode_consumer_payload;
 
 /// The member's fields from its JoinGroup.
 pub(in crate::coordinator::group) struct JoinProfile {
@@ -21,6 +27,23 @@ pub(in crate::coordinator::group) struct JoinProfile {
 }
 
 impl JoinProfile {
+    pub(super) fn name<'a>(&'a self, id: &'a str) -> MemberName<'a> {
+        MemberName {
+            id,
+            instance_id: self.instance_id.as_deref(),
+            client_id: &self.client_id,
+            client_host: &self.client_host,
+        }
+    }
+
+    /// The topics of a consumer's preferred protocol. Its other metadata changes with its assignment.
+    pub(super) fn topics(&self) -> Option<BTreeSet<StrBytes>> {
+        let metadata = self.protocols.first()?.metadata.clone();
+        let (_, subscription): (_, ConsumerProtocolSubscription) =
+            decode_consumer_payload(metadata).ok()?;
+        Some(subscription.topics.into_iter().collect())
+    }
+
     pub fn offer(&self) -> &[MemberProtocol] {
         &self.protocols
     }

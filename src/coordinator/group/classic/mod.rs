@@ -18,14 +18,15 @@ use kafka_protocol::messages::leave_group_request::MemberIdentity;
 use kafka_protocol::protocol::StrBytes;
 
 use super::GroupSettings;
+use super::activity::{Activity, Reason, Timeout};
 use super::record::{StoredGroup, StoredMember};
 use crate::coordinator::Now;
 use crate::protocol::ErrorCode;
 use member::ClassicMember;
 
 pub use join::ClassicJoin;
-use join::StaticReplacement;
 pub(super) use join::member_id_required;
+use join::{NEW_MEMBER_JOIN_TIMEOUT_MS, StaticReplacement};
 pub(super) use member::{JoinProfile, select_protocol};
 pub(super) use sync::protocol_matches;
 
@@ -82,6 +83,9 @@ pub(super) struct ClassicGroup {
     sync_deadline_ms: Option<i64>,
     proposal: Option<Proposal>,
     to_store: Option<StoredGroup>,
+    /// When the last rebalance began, on the monotonic clock.
+    rebalance_began_ms: i64,
+    pub activity: Activity,
 }
 
 impl ClassicGroup {
@@ -108,8 +112,13 @@ impl ClassicGroup {
         for member in self.members.values_mut() {
             member.last_heartbeat_ms = now.monotonic_ms;
         }
-        if self.members.len() > settings.max_members || self.leader.is_none() {
-            self.rebalance(now);
+        if self.members.len() > settings.max_members {
+            self.rebalance(Reason::other("it is larger than group.max.size"), now);
+        } else if self.leader.is_none() {
+            self.rebalance(
+                Reason::other("it has returned to the classic protocol"),
+                now,
+            );
         }
     }
 
@@ -219,27 +228,31 @@ impl ClassicGroup {
         leaving: &[MemberIdentity],
         now: Now<'_>,
     ) -> Vec<Result<(), ErrorCode>> {
-        let members_before = self.members.len();
-        let outcomes = leaving
-            .iter()
-            .map(|who| self.remove_leaving_member(who))
+        let mut departures = Vec::new();
+        let outcomes = (leaving.iter())
+            .map(|who| {
+                self.remove_leaving_member(who)
+                    .map(|it| departures.extend(it))
+            })
             .collect();
-        self.after_departures(members_before, now);
+        self.after_departures(departures, now);
         outcomes
     }
 
-    fn remove_leaving_member(&mut self, who: &MemberIdentity) -> Result<(), ErrorCode> {
+    /// `None` for a pending member id.
+    fn remove_leaving_member(&mut self, who: &MemberIdentity) -> Result<Option<Reason>, ErrorCode> {
         let instance_id = who.group_instance_id.as_ref();
         // An administrator names a static member by its instance id alone.
         let id = match instance_id.and_then(|instance| self.instances.get(instance)) {
             Some(id) if who.member_id.is_empty() => id.clone(),
             _ => who.member_id.clone(),
         };
-        if self.pending_members.remove(&id).is_none() {
-            self.member(&id, instance_id)?;
-            self.remove(&id, ErrorCode::UnknownMemberId);
+        if self.pending_members.remove(&id).is_some() {
+            return Ok(None);
         }
-        Ok(())
+        let reason = Reason::left(self.member(&id, instance_id)?.profile.name(&id));
+        self.remove(&id, ErrorCode::UnknownMemberId);
+        Ok(Some(reason.with_clients_reason(&who.reason)))
     }
 
     /// The next deadline for `tick`. Heartbeats can only move it later.
@@ -256,17 +269,26 @@ impl ClassicGroup {
     /// Acts on every timeout that has passed.
     pub fn tick(&mut self, settings: &GroupSettings, now: Now<'_>) {
         let has_passed = |deadline_ms: i64| deadline_ms <= now.monotonic_ms;
-        let members_before = self.members.len();
         self.pending_members
             .retain(|_, expires_ms| !has_passed(*expires_ms));
         let sync_is_over = self
             .sync_deadline_ms
             .take_if(|ms| has_passed(*ms))
             .is_some();
-        self.remove_where(|member| {
-            member.deadline_ms().is_some_and(has_passed) || (sync_is_over && member.is_sync_pending)
-        });
-        self.after_departures(members_before, now);
+        let rebalance_timeout_ms = self.rebalance_timeout_ms();
+        let departures =
+            self.expire(
+                |member| match member.deadline_ms().filter(|ms| has_passed(*ms)) {
+                    Some(_) if member.first_join_deadline_ms.is_some() => Some(Timeout::Rebalance(
+                        "get into a generation",
+                        NEW_MEMBER_JOIN_TIMEOUT_MS,
+                    )),
+                    Some(_) => Some(Timeout::Session(member.profile.session_timeout_ms.into())),
+                    None => (sync_is_over && member.is_sync_pending)
+                        .then_some(Timeout::Rebalance("send SyncGroup", rebalance_timeout_ms)),
+                },
+            );
+        self.after_departures(departures, now);
         if matches!(self.state, ClassicState::Preparing { deadline_ms, .. } if has_passed(deadline_ms))
         {
             self.join_phase_timed_out(settings, now);
@@ -275,11 +297,10 @@ impl ClassicGroup {
 
     /// Rebalances if members were removed. Otherwise the join phase may have been waiting only for
     /// a pending member id.
-    fn after_departures(&mut self, members_before: usize, now: Now<'_>) {
-        if self.members.len() < members_before {
-            self.rebalance(now);
-        } else {
-            self.complete_join_if_ready(now);
+    fn after_departures(&mut self, departures: Vec<Reason>, now: Now<'_>) {
+        match Reason::of_all(departures) {
+            Some(reason) => self.rebalance(reason, now),
+            None => self.complete_join_if_ready(now),
         }
     }
 
@@ -332,11 +353,20 @@ impl ClassicGroup {
         Some(member)
     }
 
-    fn remove_where(&mut self, is_out: impl Fn(&ClassicMember) -> bool) {
-        let out = self.members.iter().filter(|(_, member)| is_out(member));
-        for id in out.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+    /// Removes the members that have missed a timeout.
+    fn expire(&mut self, missed: impl Fn(&ClassicMember) -> Option<Timeout>) -> Vec<Reason> {
+        let late = self.members.iter().filter_map(|(id, member)| {
+            let timeout = missed(member)?;
+            Some((
+                id.clone(),
+                self.activity.expire(member.profile.name(id), timeout),
+            ))
+        });
+        let (ids, reasons): (Vec<_>, _) = late.unzip();
+        for id in ids {
             self.remove(&id, ErrorCode::UnknownMemberId);
         }
+        reasons
     }
 
     fn enter(&mut self, state: ClassicState, now: Now<'_>) {

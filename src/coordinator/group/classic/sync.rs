@@ -5,6 +5,7 @@ use foldhash::HashMap;
 use kafka_protocol::messages::{SyncGroupRequest, SyncGroupResponse};
 
 use super::{ClassicGroup, ClassicState, Proposal};
+use crate::coordinator::group::activity::Reason;
 use crate::coordinator::{Now, ReplySender, answer, own_bytes};
 use crate::protocol::ErrorCode;
 
@@ -80,7 +81,8 @@ impl ClassicGroup {
     ) {
         if let Err(error) = stored {
             self.fail_parked_syncs(error, now);
-            return self.rebalance(now);
+            let reason = Reason::other(format!("its assignment could not be stored: {error}"));
+            return self.rebalance(reason, now);
         }
         let response = self.sync_response();
         for (member, share) in self.members.values_mut().zip(shares) {
@@ -90,6 +92,8 @@ impl ClassicGroup {
                 answer(reply, Ok(response.clone().with_assignment(share)));
             }
         }
+        let took_ms = now.monotonic_ms - self.rebalance_began_ms;
+        (self.activity).stable(self.generation, self.members.len(), took_ms);
         self.enter(ClassicState::Stable, now);
     }
 

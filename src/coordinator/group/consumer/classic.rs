@@ -19,6 +19,7 @@ use uuid::Uuid;
 
 use super::ConsumerGroup;
 use crate::coordinator::group::GroupSettings;
+use crate::coordinator::group::activity::Reason;
 use crate::coordinator::group::classic::{self, CONSUMER, ClassicJoin, select_protocol};
 use crate::coordinator::group::offsets::has_partition;
 use crate::coordinator::group::record::MemberProtocol;
@@ -67,7 +68,7 @@ impl ConsumerGroup {
             Some(_) if !lacks_member_id => drop(self.member(&id, instance_id)?),
             _ => {}
         }
-        self.set_profile(&id, profile, now);
+        self.set_profile(&id, profile, &request.reason, now);
         self.renew_session(&id, settings, now);
         self.update_targets(settings, now);
         self.reconcile(&id, 0, Some(&owned), true);
@@ -152,20 +153,20 @@ impl ConsumerGroup {
         leaving: &[MemberIdentity],
         now: Now<'_>,
     ) -> Vec<Result<(), ErrorCode>> {
+        let mut departures = Vec::new();
         let outcomes = leaving.iter().map(|who| {
             let instance_id = who.group_instance_id.as_ref();
             let id = match instance_id.and_then(|instance| self.index.instances.get(instance)) {
                 Some(id) if who.member_id.is_empty() => id,
                 _ => &who.member_id,
             };
-            let (id, _) = self.member(id, instance_id)?;
+            let (id, profile) = self.member(id, instance_id)?;
+            departures.push(Reason::left(profile.name(&id)).with_clients_reason(&who.reason));
             self.remove(&id);
             Ok(())
         });
         let outcomes: Vec<_> = outcomes.collect();
-        if outcomes.contains(&Ok(())) {
-            self.after_departures(now);
-        }
+        self.after_departures(departures, now);
         outcomes
     }
 

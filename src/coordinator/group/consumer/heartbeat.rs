@@ -10,6 +10,7 @@ use uuid::Uuid;
 
 use super::ConsumerGroup;
 use super::matcher::RegexMatcher;
+use crate::coordinator::group::activity::Reason;
 use crate::coordinator::group::record::consumer::{
     ConsumerGroupRecord, CurrentAssignment, MemberProfile, PartitionEpochs, Subscription,
     TopicIdPartitions,
@@ -184,7 +185,7 @@ impl ConsumerGroup {
         self.update_topic_access(&id, &heartbeat.authorizer, now);
         let before = self.live.current_assignment(&id);
         let old = self.live.profiles.get(&id).cloned().unwrap_or_default();
-        let has_lost_topics = self.set_profile(&id, heartbeat.profile(&old), now);
+        let has_lost_topics = self.set_profile(&id, heartbeat.profile(&old), &None, now);
         self.renew_session(&id, settings, now);
         if let Some(session) = self.sessions.get_mut(&id) {
             (session.connection, session.rejected_connection) = (Some(heartbeat.connection), None);
@@ -360,8 +361,9 @@ impl ConsumerGroup {
     ) -> Result<ConsumerGroupHeartbeatResponse, GroupError> {
         let id = self.sender(heartbeat)?;
         if heartbeat.request.member_epoch == LEAVE_EPOCH {
+            let profile = self.live.profiles.get(&id).cloned().unwrap_or_default();
             self.remove(&id);
-            self.after_departures(now);
+            self.after_departures(vec![Reason::left(profile.name(&id))], now);
         } else {
             let away = CurrentAssignment {
                 epoch: STATIC_LEAVE_EPOCH,

@@ -30,6 +30,7 @@ use kafka_protocol::protocol::StrBytes;
 use self::index::MemberIndex;
 use self::matcher::{RegexMatcher, TopicAccess};
 use super::GroupSettings;
+use super::activity::{Activity, Reason, Timeout};
 use super::pipeline::WritePipeline;
 use super::record::GroupRecord;
 use super::record::consumer::{
@@ -83,6 +84,7 @@ pub(super) struct ConsumerGroup {
     next_assignment_ms: i64,
     next_downgrade_ms: i64,
     pub pipeline: WritePipeline,
+    pub activity: Activity,
 }
 
 impl ConsumerGroup {
@@ -142,13 +144,20 @@ impl ConsumerGroup {
     }
 
     /// Removes the members whose session or rebalance timeout has expired.
-    pub fn tick(&mut self, now: Now<'_>) {
+    pub fn tick(&mut self, settings: &GroupSettings, now: Now<'_>) {
         let late = (self.sessions.iter()).filter(|(_, it)| it.deadline_ms() <= now.monotonic_ms);
-        let late: Vec<_> = late.map(|(id, _)| id.clone()).collect();
+        let late = late.map(|(id, session)| {
+            let profile = self.live.profiles.get(id).cloned().unwrap_or_default();
+            let step = (profile.classic.as_ref()).map_or("revoke its partitions", |_| "rejoin");
+            let timeout = match session.session_ends_ms == session.deadline_ms() {
+                true => Timeout::Session(session_timeout_ms(&profile, settings)),
+                false => Timeout::Rebalance(step, profile.rebalance_timeout_ms.into()),
+            };
+            (id.clone(), self.activity.expire(profile.name(id), timeout))
+        });
+        let (late, departures): (Vec<_>, _) = late.unzip();
         late.iter().for_each(|id| self.remove(id));
-        if !late.is_empty() {
-            self.after_departures(now);
-        }
+        self.after_departures(departures, now);
         self.due_ms = self.sessions.values().map(MemberSession::deadline_ms).min();
     }
 
@@ -203,8 +212,11 @@ impl ConsumerGroup {
         }
     }
 
-    fn after_departures(&mut self, now: Now<'_>) {
-        self.bump_epoch(now);
+    fn after_departures(&mut self, departures: Vec<Reason>, now: Now<'_>) {
+        let Some(reason) = Reason::of_all(departures) else {
+            return;
+        };
+        self.bump_epoch(reason, now);
         // The retention of an empty group's offsets starts at this record's timestamp.
         if self.is_empty() {
             // No member is left to share an assignor run with, so the next member need not wait.

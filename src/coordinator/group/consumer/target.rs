@@ -10,11 +10,12 @@ use super::assignor::{AssignorMember, ServerAssignor, TopicIdAndSize};
 use super::matcher::RegexMatcher;
 use super::{ConsumerGroup, metadata_hash};
 use crate::coordinator::group::GroupSettings;
+use crate::coordinator::group::activity::Reason;
 use crate::coordinator::group::record::consumer::{
     ConsumerGroupRecord, GroupEpoch, MemberProfile, Subscription, TargetEpoch, TopicIdPartitions,
 };
 use crate::coordinator::group::tables::hash_topics;
-use crate::coordinator::{Now, TopicLookup};
+use crate::coordinator::{GroupType, Now, RebalanceCause, TopicLookup};
 use crate::protocol::pattern::Pattern;
 
 impl ConsumerGroup {
@@ -30,19 +31,29 @@ impl ConsumerGroup {
         &mut self,
         id: &StrBytes,
         profile: MemberProfile,
+        clients_reason: &Option<StrBytes>,
         now: Now<'_>,
     ) -> bool {
         let old = self.live.profiles.get(id).cloned();
         if old.as_deref() == Some(&profile) {
             return false;
         }
+        let is_new = old.is_none();
         let (old, new) = (old.unwrap_or_default(), Arc::new(profile));
         self.change(ConsumerGroupRecord::MemberProfile(
             id.clone(),
             Some(new.clone()),
         ));
         if old.subscription != new.subscription || old.assignor != new.assignor {
-            self.bump_epoch(now);
+            let name = new.name(id);
+            let reason = match old.subscription == new.subscription {
+                _ if is_new => Reason::joined(name),
+                true => {
+                    Reason::of_member(RebalanceCause::Subscription, name, "changed its assignor")
+                }
+                false => Reason::resubscribed(name),
+            };
+            self.bump_epoch(reason.with_clients_reason(clients_reason), now);
         }
         let target = self.live.target_of(id);
         if old.subscription == new.subscription || target.is_empty() {
@@ -64,9 +75,10 @@ impl ConsumerGroup {
         has_lost
     }
 
-    pub(super) fn bump_epoch(&mut self, now: Now<'_>) {
+    pub(super) fn bump_epoch(&mut self, reason: Reason, now: Now<'_>) {
         let topics_hash = self.refresh_topics(now.topics);
         let epoch = self.live.group.epoch.saturating_add(1);
+        self.activity.rebalance(GroupType::Consumer, epoch, reason);
         self.change(ConsumerGroupRecord::Epoch(Some(GroupEpoch {
             epoch,
             topics_hash,
@@ -81,7 +93,7 @@ impl ConsumerGroup {
             && self.refresh_topics(now.topics) != self.live.group.topics_hash
             && self.format_1_hash(now.topics) != self.live.group.topics_hash
         {
-            self.bump_epoch(now);
+            self.bump_epoch(Reason::topics_changed(), now);
         }
         let epoch = self.live.group.epoch;
         if self.live.target.epoch >= epoch || now.monotonic_ms < self.next_assignment_ms {

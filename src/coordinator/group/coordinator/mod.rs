@@ -32,6 +32,7 @@ use uuid::Uuid;
 
 use self::commits::OpenTransactions;
 use self::topic_index::TopicIndex;
+use super::activity::Activity;
 use super::classic::{ClassicGroup, ClassicJoin};
 use super::consumer::{ConsumerGroup, ConsumerHeartbeat};
 use super::offsets::{GroupOffsets, fail_commit};
@@ -41,7 +42,9 @@ use super::record::{GroupRecord, StoredGroup};
 use super::share::ShareGroup;
 use super::writes::{GroupWrite, WriteKind, WriteQueue};
 use super::{GroupError, GroupSettings};
-use crate::coordinator::{Now, ReplySender, TopicLookup, answer, error_for_client, own};
+use crate::coordinator::{
+    CoordinatorEvent, Now, ReplySender, TopicLookup, answer, error_for_client, own,
+};
 use crate::log_throttle::warn_throttled;
 use crate::protocol::{ErrorCode, Offset, PartitionId};
 
@@ -125,6 +128,7 @@ pub struct GroupCoordinator {
     transactions: OpenTransactions,
     writes: WriteQueue<AfterGroupWrite>,
     random: fastrand::Rng,
+    events: Vec<CoordinatorEvent>,
 }
 
 impl GroupCoordinator {
@@ -139,6 +143,7 @@ impl GroupCoordinator {
             transactions: OpenTransactions::default(),
             writes: WriteQueue::new(),
             random: fastrand::Rng::with_seed(seed),
+            events: Vec::new(),
         }
     }
 
@@ -259,6 +264,11 @@ impl GroupCoordinator {
         Some((id.clone(), all))
     }
 
+    /// What has happened since the last call.
+    pub fn take_events(&mut self) -> Vec<CoordinatorEvent> {
+        std::mem::take(&mut self.events)
+    }
+
     fn group_ids(&self) -> Vec<StrBytes> {
         self.groups.keys().cloned().collect()
     }
@@ -293,6 +303,9 @@ impl GroupCoordinator {
     /// Queues the records that a change of membership requires, and resets the group's timer. Must
     /// follow every such change.
     fn after_change(&mut self, id: &StrBytes, now: Now<'_>) {
+        if let Some(group) = self.groups.get_mut(id) {
+            group.activity().report(id, &mut self.events);
+        }
         self.after_consumer_group_change(id, now);
         self.after_share_group_change(id, now);
         let Some(group) = self.groups.get_mut(id) else {
@@ -471,6 +484,14 @@ impl Group {
             (Some(consumer_group), _) => consumer_group.is_empty(),
             (_, Some(share_group)) => share_group.is_empty(),
             _ => self.classic.is_empty(),
+        }
+    }
+
+    fn activity(&mut self) -> &mut Activity {
+        match (&mut self.consumer_group, &mut self.share_group) {
+            (Some(consumer_group), _) => &mut consumer_group.activity,
+            (_, Some(share_group)) => &mut share_group.activity,
+            _ => &mut self.classic.activity,
         }
     }
 

@@ -86,8 +86,12 @@ impl StateMachine for GroupCoordinator {
             if let Some(group) = self.groups.get_mut(&id) {
                 group.timer_ms = None;
                 match (&mut group.consumer_group, &mut group.share_group) {
-                    (Some(consumer_group), _) => consumer_group.tick(now),
-                    (_, Some(share_group)) => share_group.tick(now),
+                    (Some(consumer_group), _) => {
+                        consumer_group.tick(&self.settings.of_group(&id, now), now)
+                    }
+                    (_, Some(share_group)) => {
+                        share_group.tick(&self.settings.share.of_group(&id, now), now)
+                    }
                     _ => group.classic.tick(&self.settings, now),
                 }
             }

@@ -9,6 +9,7 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::{ShareGroup, StateChange};
 use crate::coordinator::group::GroupError;
+use crate::coordinator::group::activity::Reason;
 use crate::coordinator::group::record::consumer::{
     ConsumerGroupRecord, CurrentAssignment, MemberProfile, PartitionEpochs, Subscription,
 };
@@ -90,7 +91,8 @@ impl ShareGroup {
         let (request, id) = (&heartbeat.request, self.sender(heartbeat, settings)?);
         let response = ShareGroupHeartbeatResponse::default().with_member_id(Some(id.clone()));
         if request.member_epoch == LEAVE_EPOCH {
-            self.remove(&[id], now);
+            let reason = Reason::left(self.profile(&id).name(&id));
+            self.remove(&[id], reason, now);
             return Ok(ShareHeartbeatReply {
                 response: response.with_member_epoch(LEAVE_EPOCH),
                 initialize: None,
@@ -161,17 +163,24 @@ impl ShareGroup {
         heartbeat: &ShareHeartbeat,
         now: Now<'_>,
     ) -> (Arc<Subscription>, bool) {
-        let old = self.live.members.profiles.get(id).cloned();
-        let old = old.unwrap_or_default();
-        let new = heartbeat.profile(&old);
+        let (is_new, old) = (
+            !self.live.members.profiles.contains_key(id),
+            self.profile(id),
+        );
+        let new = Arc::new(heartbeat.profile(&old));
         let subscription = new.subscription.clone();
-        if new != *old {
-            let profile = Some(Arc::new(new));
+        if new != old {
+            let profile = Some(new.clone());
             self.change(ConsumerGroupRecord::MemberProfile(id.clone(), profile));
         }
         let has_changed = subscription != old.subscription;
         if has_changed {
-            self.bump_epoch(now);
+            let reason = if is_new {
+                Reason::joined
+            } else {
+                Reason::resubscribed
+            };
+            self.bump_epoch(reason(new.name(id)), now);
         }
         (subscription, has_changed)
     }

@@ -16,9 +16,10 @@ use std::sync::{Arc, Weak};
 
 use kafka_protocol::protocol::StrBytes;
 
+use super::activity::{Activity, Reason, Timeout};
 use super::pipeline::WritePipeline;
 use super::record::GroupRecord;
-use super::record::consumer::{ConsumerGroupRecord, TargetEpoch};
+use super::record::consumer::{ConsumerGroupRecord, MemberProfile, TargetEpoch};
 use super::record::share::{ShareGroupRecord, ShareTopics};
 use super::settings::ShareSettings;
 use super::tables::{GroupTables, member_tombstones};
@@ -55,6 +56,7 @@ pub(super) struct ShareGroup {
     stored: ShareTables,
     live: ShareTables,
     pub pipeline: WritePipeline,
+    pub activity: Activity,
     /// When each member's session ends.
     sessions: BTreeMap<StrBytes, i64>,
     /// No session ends earlier.
@@ -132,13 +134,30 @@ impl ShareGroup {
     }
 
     /// Removes the members whose session has expired.
-    pub fn tick(&mut self, now: Now<'_>) {
+    pub fn tick(&mut self, settings: &ShareSettings, now: Now<'_>) {
         let late = (self.sessions.iter()).filter(|(_, ends_ms)| **ends_ms <= now.monotonic_ms);
         let late: Vec<_> = late.map(|(id, _)| id.clone()).collect();
-        if !late.is_empty() {
-            self.remove(&late, now);
+        let departures = late.iter().map(|id| {
+            let (profile, timeout) = (
+                self.profile(id),
+                Timeout::Session(settings.session_timeout_ms),
+            );
+            self.activity.expire(profile.name(id), timeout)
+        });
+        if let Some(reason) = Reason::of_all(departures.collect()) {
+            self.remove(&late, reason, now);
         }
         self.due_ms = self.sessions.values().copied().min();
+    }
+
+    /// The default, if there is no such member.
+    fn profile(&self, id: &StrBytes) -> Arc<MemberProfile> {
+        self.live
+            .members
+            .profiles
+            .get(id)
+            .cloned()
+            .unwrap_or_default()
     }
 
     fn epoch(&self) -> i32 {
@@ -170,14 +189,14 @@ impl ShareGroup {
         self.write(ShareGroupRecord::Membership(change));
     }
 
-    fn remove(&mut self, members: &[StrBytes], now: Now<'_>) {
+    fn remove(&mut self, members: &[StrBytes], reason: Reason, now: Now<'_>) {
         for id in members {
             self.sessions.remove(id);
             member_tombstones(id)
                 .into_iter()
                 .for_each(|it| self.change(it));
         }
-        self.bump_epoch(now);
+        self.bump_epoch(reason, now);
         if self.is_empty() {
             self.assign_nothing(now);
         }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use super::ShareGroup;
 use crate::coordinator::group::GroupError;
+use crate::coordinator::group::activity::Reason;
 use crate::coordinator::group::record::share::{ShareGroupRecord, ShareTopics};
 use crate::coordinator::{Now, own};
 use crate::protocol::{ErrorCode, PartitionId, TopicId};
@@ -53,7 +54,7 @@ impl ShareGroup {
     ) -> Result<StateChange, GroupError> {
         self.check_idle()?;
         if !partitions.is_empty() {
-            self.bump_epoch(now);
+            self.bump_epoch(Reason::other("its offsets are reset"), now);
             self.assign_nothing(now);
         }
         Ok(self.begin_initialization(partitions.into_iter().collect(), now))

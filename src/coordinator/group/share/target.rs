@@ -6,12 +6,13 @@ use std::sync::Arc;
 use kafka_protocol::protocol::StrBytes;
 
 use super::{ShareGroup, assignor};
+use crate::coordinator::group::activity::Reason;
 use crate::coordinator::group::record::consumer::{
     ConsumerGroupRecord, GroupEpoch, TargetEpoch, TopicIdPartition, TopicIdPartitions,
 };
 use crate::coordinator::group::settings::ShareSettings;
 use crate::coordinator::group::tables::hash_topics;
-use crate::coordinator::{Now, TopicLookup};
+use crate::coordinator::{GroupType, Now, TopicLookup};
 use crate::protocol::TopicId;
 
 impl ShareGroup {
@@ -20,10 +21,12 @@ impl ShareGroup {
         self.are_topics_current = false;
     }
 
-    pub(super) fn bump_epoch(&mut self, now: Now<'_>) {
+    pub(super) fn bump_epoch(&mut self, reason: Reason, now: Now<'_>) {
         let topics_hash = self.refresh_topics(now.topics);
+        let epoch = self.epoch().saturating_add(1);
+        self.activity.rebalance(GroupType::Share, epoch, reason);
         self.change(ConsumerGroupRecord::Epoch(Some(GroupEpoch {
-            epoch: self.epoch().saturating_add(1),
+            epoch,
             topics_hash,
         })));
     }
@@ -34,7 +37,7 @@ impl ShareGroup {
         if !self.are_topics_current
             && self.refresh_topics(now.topics) != self.live.members.group.topics_hash
         {
-            self.bump_epoch(now);
+            self.bump_epoch(Reason::topics_changed(), now);
         }
         if self.target_epoch() >= self.epoch() || now.monotonic_ms < self.next_assignment_ms {
             return;

@@ -10,6 +10,7 @@ use super::{AfterTransactionWrite, TransactionCoordinator, TransactionWrite};
 use crate::coordinator::Now;
 use crate::coordinator::transaction::TopicPartitionSet;
 use crate::coordinator::transaction::record::{self, TransactionMetadata, TransactionState};
+use crate::log_text::shortened;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::Marker;
 use crate::safety_rule::SafetyRule;
@@ -97,7 +98,7 @@ impl TransactionCoordinator {
             Err(_) if now.topics.find(&partition.0).is_none_or(is_too_small) => {}
             // The write that bumped the epoch in that partition found no open transaction.
             Err(ErrorCode::InvalidProducerEpoch) => tracing::warn!(
-                transactional_id = %id,
+                transactional_id = &*shortened(id),
                 "{}-{} knows a later epoch of this producer, and gets no marker",
                 partition.0,
                 partition.1

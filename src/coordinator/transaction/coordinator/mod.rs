@@ -18,7 +18,8 @@ pub use self::markers::PendingMarkers;
 use super::record::{self, TransactionMetadata, TransactionState};
 use super::rules::{self, Transition};
 use super::{TopicPartitionSet, TransactionRequest, TransactionSettings};
-use crate::coordinator::{Now, ProducerIdAndEpoch, ReplySender, answer, own};
+use crate::coordinator::{CoordinatorEvent, Now, ProducerIdAndEpoch, ReplySender, answer, own};
+use crate::log_text::shortened;
 use crate::log_throttle::warn_throttled;
 use crate::protocol::batch::HEADER_BYTES;
 use crate::protocol::fields::EncodedRecord;
@@ -78,6 +79,7 @@ pub struct TransactionCoordinator {
     in_flight: usize,
     max_batch_bytes: usize,
     markers: Vec<PendingMarkers>,
+    events: Vec<CoordinatorEvent>,
 }
 
 impl TransactionCoordinator {
@@ -94,6 +96,7 @@ impl TransactionCoordinator {
             in_flight: 0,
             max_batch_bytes: usize::MAX,
             markers: Vec::new(),
+            events: Vec::new(),
         }
     }
 
@@ -178,6 +181,11 @@ impl TransactionCoordinator {
         entries.filter_map(|(id, entry)| Some((id, entry.stored.as_ref()?)))
     }
 
+    /// What has happened since the last call.
+    pub fn take_events(&mut self) -> Vec<CoordinatorEvent> {
+        std::mem::take(&mut self.events)
+    }
+
     fn write_ended(
         &mut self,
         id: &StrBytes,
@@ -196,6 +204,12 @@ impl TransactionCoordinator {
                         entry.marker_progress.late_markers_fenced()
                     }
                     Some(next) if next.state.is_ending() => {
+                        self.events.push(match next.state {
+                            TransactionState::PrepareCommit => {
+                                CoordinatorEvent::TransactionCommitted
+                            }
+                            _ => CoordinatorEvent::TransactionAborted,
+                        });
                         entry.marker_progress = MarkerProgress::new(next)
                     }
                     Some(next) => entry.timeout_at_ms = timeout_at_ms(next, now),
@@ -264,7 +278,11 @@ impl TransactionCoordinator {
         });
         for (id, next) in changes.collect::<Vec<_>>() {
             if next.is_some() {
-                tracing::info!(transactional_id = %id, "aborting a transaction that has timed out");
+                tracing::info!(
+                    transactional_id = &*shortened(&id),
+                    "aborting a transaction that has timed out"
+                );
+                self.events.push(CoordinatorEvent::TransactionTimedOut);
             }
             self.store(&id, next, None, now);
         }
@@ -296,7 +314,7 @@ impl TransactionCoordinator {
             }
             _ => {
                 tracing::warn!(
-                    transactional_id = %id,
+                    transactional_id = &*shortened(id),
                     "refused a transaction with more partitions than max.message.bytes of {} holds",
                     crate::metadata::TRANSACTIONS_TOPIC
                 );

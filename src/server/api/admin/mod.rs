@@ -16,7 +16,7 @@ use kafka_protocol::protocol::StrBytes;
 
 pub(super) use self::mutations::{Charge, submit_mutations};
 pub(super) use self::settings::{ConfigResource, ResourceEdits, alter, kinds, required, resource};
-use super::RequestContext;
+use super::{RequestContext, audit};
 use crate::metadata::{ClusterImage, Command, Outcome, Refusal, Topic, TopicSummary};
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
 use crate::runtime;
@@ -121,7 +121,7 @@ pub(super) fn reject_duplicates<T, K: Hash + Eq>(
 /// Submits `command` to the controller. The client's next request may go to any broker, so this waits,
 /// up to a timeout, until every active broker has applied the change.
 pub(super) async fn submit(cx: &RequestContext, command: Command) -> Result<Outcome, Refusal> {
-    let outcome = match cx.shard.submit(command).await {
+    let outcome = match audit::submit(cx, command).await {
         Ok(Outcome::Refused(refusal)) => return Err(refusal),
         Ok(outcome) => outcome,
         Err(error) => return Err(Refusal::new(error.code(), error.to_string())),

@@ -7,7 +7,7 @@ use crate::config::{AUTO_REBALANCE, DRAINED_BROKERS, Edit};
 use crate::metadata::{Command, ConfigChange, Refusal, Resource};
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
-use crate::server::api::RequestContext;
+use crate::server::api::{RequestContext, audit};
 use crate::server::reconfigure;
 use crate::{log_levels, runtime};
 
@@ -117,7 +117,7 @@ async fn prepare(
     let edits = edits.map(|((key, edit), unique)| Ok((key.to_string(), unique.and(edit)?)));
     let edits: Vec<_> = edits.collect::<Result<_, Refusal>>()?;
     let ConfigResource::Stored(resource) = resource else {
-        return change_log_levels(&edits, replace, validate_only).map(|()| None);
+        return change_log_levels(cx, &edits, replace, validate_only).map(|()| None);
     };
     let change = ConfigChange {
         resource,
@@ -148,6 +148,7 @@ async fn prepare(
 }
 
 fn change_log_levels(
+    cx: &RequestContext,
     edits: &[(String, Edit)],
     replace: bool,
     validate_only: bool,
@@ -164,5 +165,9 @@ fn change_log_levels(
         true => ErrorCode::InvalidRequest,
         false => ErrorCode::InvalidConfig,
     };
-    log_levels::change(&changes, validate_only).map_err(|problem| Refusal::new(code, problem))
+    log_levels::change(&changes, true).map_err(|problem| Refusal::new(code, problem))?;
+    if !validate_only {
+        audit::change_log_levels(cx, edits, || _ = log_levels::change(&changes, false));
+    }
+    Ok(())
 }

@@ -276,3 +276,16 @@ fn a_journal_that_is_not_reclaimed_runs_out_before_it_is_full() {
     assert_eq!((0..12).position(is_running_out), Some(8));
     assert!(log.recovery_point() < log.log_end());
 }
+
+#[test]
+fn a_full_journal_counts_the_writes_that_it_turns_away() {
+    let machine = Machine::new(0);
+    let run = machine.start();
+    run.warm_up();
+    let (before, log) = (run.journal.usage(), run.log(0).unwrap());
+    // No frame is committed, so the pending ones reach their limit.
+    (0..1000).for_each(|_| _ = append(&log, one(NOW_MS)).unwrap());
+    let after = run.journal.usage();
+    assert!(after.overflows > before.overflows && after.appends > before.appends);
+    assert!(after.overflows + after.appends <= before.overflows + before.appends + 1000);
+}
