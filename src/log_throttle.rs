@@ -25,16 +25,21 @@ impl LogThrottle {
     }
 }
 
-/// Like `warn!`, at most once in ten seconds for each call site.
-macro_rules! warn_throttled {
-    ($($message:tt)*) => {{
+/// Like the macro `$level` of `tracing`, at most once in ten seconds for each call site.
+macro_rules! throttled {
+    ($level:ident, $($message:tt)*) => {{
         static THROTTLE: $crate::log_throttle::LogThrottle = $crate::log_throttle::LogThrottle::new();
         match THROTTLE.admit(std::time::Instant::now()) {
-            Some(0) => tracing::warn!($($message)*),
-            Some(left_out) => tracing::warn!(left_out, $($message)*),
+            Some(0) => tracing::$level!($($message)*),
+            Some(left_out) => tracing::$level!(left_out, $($message)*),
             None => {}
         }
     }};
+}
+pub(crate) use throttled;
+
+macro_rules! warn_throttled {
+    ($($message:tt)*) => { $crate::log_throttle::throttled!(warn, $($message)*) };
 }
 pub(crate) use warn_throttled;
 

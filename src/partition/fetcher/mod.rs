@@ -3,6 +3,7 @@
 //! A manager has one fetcher for each broker that leads any of its partitions. A fetcher starts with
 //! its first partition and ends with its last, so a lone broker has none.
 
+mod failures;
 mod replica_fetcher;
 mod session;
 

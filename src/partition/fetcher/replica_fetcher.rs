@@ -14,6 +14,7 @@ use kafka_protocol::messages::fetch_request::ReplicaState;
 use kafka_protocol::messages::{BrokerId, FetchRequest, FetchResponse};
 use tracing::{debug, info, warn};
 
+use super::failures::{FailureRun, LastWarning};
 use super::session::{FollowerFetchSession, reply_in};
 use crate::config::Endpoint;
 use crate::partition::env::{Environment, FixedMap, FixedSet};
@@ -47,6 +48,7 @@ struct FetchedPartition {
     state: FetchState,
     /// The last backoff after an error, until a fetch succeeds.
     backoff: Duration,
+    failures: Option<FailureRun>,
 }
 
 pub(super) struct ReplicaFetcher<E: Environment> {
@@ -57,6 +59,8 @@ pub(super) struct ReplicaFetcher<E: Environment> {
     changed: RefCell<FixedSet<PartitionId>>,
     writes_in_flight: Cell<usize>,
     signal: Signal,
+    /// One warning covers all the partitions that fail.
+    copy_warning: LastWarning,
 }
 
 impl<E: Environment> ReplicaFetcher<E> {
@@ -68,6 +72,7 @@ impl<E: Environment> ReplicaFetcher<E> {
             changed: RefCell::default(),
             writes_in_flight: Cell::new(0),
             signal: Signal::default(),
+            copy_warning: LastWarning::default(),
         });
         let this = fetcher.clone();
         fetcher.manager.env().spawn(async move {
@@ -107,6 +112,7 @@ impl<E: Environment> ReplicaFetcher<E> {
         let max_timeout = Duration::from_millis(config.replica_socket_timeout_ms);
         let max_wait = Duration::from_millis(config.replica_fetch_wait_max_ms as u64);
         let (mut backoff, mut timeout) = (Duration::ZERO, FIRST_TIMEOUT);
+        let (mut failures, warning) = (None, LastWarning::default());
         loop {
             let registration = self.leaders_registration();
             let fetching = async {
@@ -122,7 +128,7 @@ impl<E: Environment> ReplicaFetcher<E> {
                     }
                     if !std::mem::take(&mut backoff).is_zero() {
                         info!("fetching from node {leader} again");
-                        timeout = FIRST_TIMEOUT;
+                        (timeout, failures) = (FIRST_TIMEOUT, None);
                     }
                 }
             };
@@ -133,9 +139,15 @@ impl<E: Environment> ReplicaFetcher<E> {
                 Ok(())
             };
             if let Err(error) = fetching.or(restarted).await {
-                match backoff.is_zero() {
-                    true => warn!("cannot fetch from node {leader}, and will try again: {error}"),
-                    false => debug!("cannot fetch from node {leader}: {error}"),
+                let now_ms = env.steady_ms();
+                match FailureRun::extend(&mut failures, config, now_ms) {
+                    Some(seconds) if warning.is_due(now_ms) => {
+                        warn!("cannot fetch from node {leader} for {seconds} s now: {error}");
+                    }
+                    _ if backoff.is_zero() => {
+                        info!("cannot fetch from node {leader}, and will try again: {error}");
+                    }
+                    _ => debug!("cannot fetch from node {leader}: {error}"),
                 }
                 backoff = self.next_backoff(backoff);
                 let new_metadata = context.image_changed.notified();
@@ -310,17 +322,30 @@ impl<E: Environment> ReplicaFetcher<E> {
         result: Result<(), ErrorCode>,
     ) -> Option<Duration> {
         let mut partitions = self.partitions.borrow_mut();
-        let backoff = &mut partitions.get_mut(&partition.id)?.backoff;
+        let fetched = partitions.get_mut(&partition.id)?;
         let Err(code) = result else {
-            *backoff = Duration::ZERO;
+            (fetched.backoff, fetched.failures) = (Duration::ZERO, None);
             return None;
         };
-        let before = std::mem::replace(backoff, self.next_backoff(*backoff));
-        // Errors are usual while metadata spreads, so only one that lasts is logged.
-        if before < *backoff && self.next_backoff(*backoff) == *backoff {
-            warn!("cannot copy {partition} from node {}: {code}", self.leader);
+        let (backoff, now_ms) = (
+            self.next_backoff(fetched.backoff),
+            self.manager.env().steady_ms(),
+        );
+        fetched.backoff = backoff;
+        let config = self.manager.broker_config();
+        if let Some(seconds) = FailureRun::extend(&mut fetched.failures, config, now_ms)
+            && self.copy_warning.is_due(now_ms)
+        {
+            let failing = partitions
+                .values()
+                .filter(|it| it.failures.is_some())
+                .count();
+            warn!(
+                failing,
+                "cannot copy {partition} from node {} for {seconds} s now: {code}", self.leader
+            );
         }
-        Some(*backoff)
+        Some(backoff)
     }
 
     fn next_backoff(&self, last: Duration) -> Duration {

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use tracing::{debug, info};
 
-use crate::log_throttle::warn_throttled;
+use crate::log_throttle::{throttled, warn_throttled};
 use crate::protocol::ErrorCode;
 use crate::protocol::frame::FrameError;
 use crate::server::limits::ExceededLimit;
@@ -66,6 +66,10 @@ impl CloseReason {
             }
             reason @ Self::Frame(_) => {
                 warn_throttled!("closing the connection from {peer}: {reason}")
+            }
+            // That is how such a producer learns of a new leader.
+            reason @ Self::Unacknowledged(ErrorCode::NotLeaderOrFollower) => {
+                throttled!(info, "closing the connection from {peer}: {reason}");
             }
             reason @ Self::Unacknowledged(_) => {
                 warn_throttled!("closing the connection from {peer}: {reason}");

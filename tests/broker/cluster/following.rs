@@ -133,6 +133,7 @@ fn a_batch_that_fails_its_checksum_is_not_copied_and_holds_up_no_other_partition
     let mut cluster = pair(&[]);
     cluster.create_topic_on("t", &SPREAD, &[]);
     stop_follower(&mut cluster, "t");
+    cluster.node_mut(2).set("replica.lag.time.max.ms", 100);
     let mut client = cluster.client(1);
     for partition in 0..4 {
         client.append("t", partition, batch(&["value"]));
@@ -151,6 +152,13 @@ fn a_batch_that_fails_its_checksum_is_not_copied_and_holds_up_no_other_partition
         cluster.wait_for_isr("t", partition, &[1, 2]);
         client.append("t", partition, batch(&["more"]));
     }
+    cluster
+        .node(2)
+        .wait_for_log("cannot copy t-0 from node 1 for");
+    assert_eq!(
+        cluster.node(2).stderr().matches("WARN cannot copy").count(),
+        1
+    );
     assert!(cluster.stored(2, "t", 0).is_empty());
     file.write_all_at(b"e", position).unwrap();
     cluster.wait_for_isr("t", 0, &[1, 2]);

@@ -17,3 +17,4 @@ mod replication;
 mod tiering;
 mod unclean;
 mod upgrade;
+mod warnings;
