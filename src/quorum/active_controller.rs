@@ -14,6 +14,25 @@ pub struct ActiveController {
     /// `None` until the first decision. It is replaced in each new term.
     pub controller: Option<(Term, Controller)>,
     pub clock: ControllerClock,
+    /// Since when no other node has sent a request, in this term and by `clock`.
+    uncalled_since: Option<(Term, i64)>,
+}
+
+impl ActiveController {
+    /// True once for every `limit_ms` without a request from another node. `was_called` is whether
+    /// one has come since the last call.
+    pub fn is_uncalled_for(
+        &mut self,
+        limit_ms: i64,
+        was_called: bool,
+        term: Term,
+        now_ms: i64,
+    ) -> bool {
+        let since = (self.uncalled_since).filter(|(of, _)| *of == term && !was_called);
+        let is_over = since.is_some_and(|(_, since_ms)| now_ms - since_ms >= limit_ms);
+        self.uncalled_since = since.filter(|_| !is_over).or(Some((term, now_ms)));
+        is_over
+    }
 }
 
 /// The controller's time, which caps each step. Heartbeats cannot be handled during a slow fsync, a

@@ -2,6 +2,7 @@
 //! includes all earlier decisions.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::sync::OwnedMutexGuard;
@@ -154,6 +155,12 @@ impl QuorumState {
             return Some(CLOCK_INTERVAL);
         };
         let (now_ms, term) = (guard.now_ms, guard.term);
+        if self.seems_unreachable(&mut guard) {
+            let member = guard.member.clone();
+            drop(guard);
+            self.resign_as_unreachable(&member, term).await;
+            return Some(Duration::ZERO);
+        }
         let (controller, image) = guard.controller(self);
         let records = controller.tick(image, now_ms);
         if records.is_empty() {
@@ -170,6 +177,29 @@ impl QuorumState {
             Ok(_) => Some(Duration::ZERO),
             Err(ControlError::NotWritten(_)) => Some(FULL_DISK_RETRY),
             Err(_) => Some(CLOCK_INTERVAL),
+        }
+    }
+
+    /// Whether the other nodes' heartbeats have all stopped, though a majority answers this node. They
+    /// may be unable to connect to it, and it would then fence them all. So this is true well before a
+    /// session expires.
+    fn seems_unreachable(&self, guard: &mut DecisionGuard) -> bool {
+        let interval_ms = self.config.broker_heartbeat_interval_ms.cast_signed();
+        let limit_ms = (self.config.broker_session_timeout_ms / 2).max(2 * interval_ms);
+        let was_called = self.was_called.swap(false, Relaxed);
+        (guard.active_controller).is_uncalled_for(limit_ms, was_called, guard.term, guard.now_ms)
+            && guard.image.voter_count() > 1
+    }
+
+    /// Nothing happens if the other voters are silent because they are stopping, or cannot lead.
+    async fn resign_as_unreachable(&self, member: &LocalMember, term: Term) {
+        self.resign().await;
+        if member.metrics().vote.leader_id != term {
+            warn!(
+                "this node has stepped down as the controller, because no other node could reach it. \
+                 Check that they can connect to {}",
+                self.address
+            );
         }
     }
 

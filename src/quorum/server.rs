@@ -164,6 +164,9 @@ async fn answer(
     if request.to != Some(me) && !matches!(request.call, QuorumCall::Hello) {
         return Err(format!("the node at this address is now {me}"));
     }
+    quorum
+        .was_called
+        .fetch_or(!is_foreign && from != me, Relaxed);
     let member = quorum.member()?;
     let raft = &member.raft;
     Ok(match request.call {

@@ -59,6 +59,8 @@ pub struct QuorumState {
     /// Whether the leader's last entries were refused because the disk is full.
     pub is_out_of_space: AtomicBool,
     pub is_shutting_down: AtomicBool,
+    /// Set by each request from another node, and cleared by the active controller's timer.
+    pub was_called: AtomicBool,
     pub disk: watch::Sender<DiskState>,
     /// Whether this broker is asking to be fenced because its disk hangs.
     pub is_self_fenced: AtomicBool,
@@ -101,6 +103,7 @@ impl QuorumState {
             decided: Notify::new(),
             is_out_of_space: AtomicBool::new(false),
             is_shutting_down: AtomicBool::new(false),
+            was_called: AtomicBool::new(false),
             disk: watch::Sender::default(),
             is_self_fenced: AtomicBool::new(false),
             changing_voters: Default::default(),

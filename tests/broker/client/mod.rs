@@ -10,7 +10,7 @@ mod jumps;
 mod mock;
 mod producer;
 mod profiles;
-mod proxy;
+pub mod proxy;
 mod ranges;
 mod rebalances;
 mod retries;

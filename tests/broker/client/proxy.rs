@@ -1,4 +1,4 @@
-//! A proxy that counts connections, and can cut each after a random number of bytes.
+//! A proxy that counts connections, and can cut each after a random number of bytes, or all at once.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -20,6 +20,7 @@ struct Shared {
     ended_ways: AtomicUsize,
     cuts: AtomicUsize,
     is_cutting: AtomicBool,
+    is_blocked: AtomicBool,
     stopped: AtomicBool,
 }
 
@@ -71,7 +72,7 @@ impl Proxy {
                 for (from, to, budget_bytes) in ways {
                     let shared = shared.clone();
                     thread::spawn(move || {
-                        let is_cut = forward(from, to, budget_bytes);
+                        let is_cut = forward(from, to, budget_bytes, &shared.is_blocked);
                         shared.cuts.fetch_add(is_cut.into(), Ordering::SeqCst);
                         shared.ended_ways.fetch_add(1, Ordering::SeqCst);
                     });
@@ -84,6 +85,11 @@ impl Proxy {
     /// Applies to later connections.
     pub fn stop_cutting(&self) {
         self.shared.is_cutting.store(false, Ordering::SeqCst);
+    }
+
+    /// While it is blocked, every connection is cut as soon as it carries a byte.
+    pub fn set_blocked(&self, is_blocked: bool) {
+        self.shared.is_blocked.store(is_blocked, Ordering::SeqCst);
     }
 
     /// How many there have been.
@@ -102,12 +108,20 @@ impl Proxy {
 }
 
 /// Returns whether it cut the connection.
-fn forward(mut from: TcpStream, mut to: TcpStream, mut budget_bytes: usize) -> bool {
+fn forward(
+    mut from: TcpStream,
+    mut to: TcpStream,
+    mut budget_bytes: usize,
+    is_blocked: &AtomicBool,
+) -> bool {
     let _ = to.set_nodelay(true);
     let mut buffer = [0; 4096];
     while let Ok(read @ 1..) = from.read(&mut buffer[..budget_bytes.min(4096)]) {
         budget_bytes -= read;
-        if to.write_all(&buffer[..read]).is_err() || budget_bytes == 0 {
+        if is_blocked.load(Ordering::SeqCst)
+            || to.write_all(&buffer[..read]).is_err()
+            || budget_bytes == 0
+        {
             break;
         }
     }

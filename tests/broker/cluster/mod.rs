@@ -16,5 +16,6 @@ mod recover;
 mod replication;
 mod tiering;
 mod unclean;
+mod unreachable;
 mod upgrade;
 mod warnings;
