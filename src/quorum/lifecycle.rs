@@ -366,7 +366,17 @@ impl BrokerLifecycle {
             let late = |_| Err(format!("that took more than {SHUTDOWN_TIMEOUT:?}"));
             let moved = timeout(SHUTDOWN_TIMEOUT, self.move_leaderships()).await;
             if let Err(reason) = moved.unwrap_or_else(late) {
-                warn!("stopping before the partitions are known to be handed over: {reason}");
+                // When all nodes stop together, the majority may be gone before the last step.
+                let (image, node) = (quorum.image(), quorum.id.node);
+                let is_active = image.broker(node).is_some_and(|it| it.is_active());
+                match is_active && image.brokers().any(|it| it.id != node && it.is_active()) {
+                    true => warn!(
+                        "stopping before the partitions are known to be handed over: {reason}"
+                    ),
+                    false => info!(
+                        "stopping with no partitions left to hand over, or no broker to take them: {reason}"
+                    ),
+                }
             }
         }
         if let Ok(member) = quorum.member() {

@@ -32,7 +32,7 @@ const LAYERS: &[Layer] = &[
     ("quorum", "log_throttle fuzz_input runtime protocol security config clock storage metadata"),
     ("coordinator", "safety_rule log_text log_throttle fuzz_input protocol security config metadata"),
     // The simulator runs `partition`, so it may use no socket, shard, ring or timer of `runtime`.
-    ("partition", "safety_rule log_throttle runtime::disk runtime::sync runtime::gather runtime::race \
+    ("partition", "safety_rule log_text log_throttle runtime::disk runtime::sync runtime::gather runtime::race \
                    protocol config clock storage metadata remote replication coordinator"),
     ("server", "escape log_levels log_text log_throttle runtime protocol security config clock storage metadata remote \
                 replication quorum coordinator partition"),

@@ -198,7 +198,11 @@ impl Draft {
         let mut nodes = nodes.to_vec();
         nodes.retain(|&node| self.image.broker(node).is_some_and(|it| !it.is_fenced()));
         for &node in &nodes {
-            tracing::warn!("fencing broker {node}: {reason}");
+            match self.registration(node).shutting_down {
+                // It has handed its partitions over, and only did not wait to be told so.
+                true => tracing::info!("fencing broker {node}, which is shutting down: {reason}"),
+                false => tracing::warn!("fencing broker {node}: {reason}"),
+            }
             self.push(record::Registration {
                 fenced: true,
                 ..self.registration(node)

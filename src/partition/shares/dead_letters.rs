@@ -12,6 +12,7 @@ use base64::engine::general_purpose::STANDARD;
 use super::host::ShareHost;
 use crate::config::ShareConfig;
 use crate::coordinator::share::{DeadLetter, SharePartition};
+use crate::log_text::shortened;
 use crate::log_throttle::warn_throttled;
 use crate::metadata::{Command, NewTopic, Outcome, is_internal};
 use crate::partition::env::{Environment, ReplicaEvent};
@@ -50,7 +51,10 @@ pub(super) async fn run<E: Environment>(host: &ShareHost<E>) -> ErrorCode {
             }
             Err(Failure::Permanent(cause)) => {
                 let (group, partition) = (&host.key.group, &host.partition);
-                warn_throttled!(%group, "records of {partition} are archived with no dead letter: {cause}");
+                warn_throttled!(
+                    group = &*shortened(group),
+                    "records of {partition} are archived with no dead letter: {cause}"
+                );
             }
             Err(Failure::Transient) => {
                 env.sleep(BACKOFF).await;

@@ -254,7 +254,7 @@ impl<D: Disk> Log<D> {
         below: Offset,
     ) -> Result<Option<TimedOffset>, ReadError> {
         let mut found = None;
-        self.search_segments(below, async |segment, offsets| {
+        self.search_segments(Offset(0)..below, async |segment, offsets| {
             found = self
                 .first_at_or_after(segment, offsets, timestamp_ms)
                 .await?;
@@ -270,12 +270,9 @@ impl<D: Disk> Log<D> {
         offsets: Range<Offset>,
     ) -> Result<Option<BatchHeader>, ReadError> {
         let mut found = None;
-        self.search_segments(offsets.end, async |segment, within| {
-            let from = offsets.start.max(within.start);
-            if from >= within.end {
-                return Ok(false);
-            }
-            let Some((first, mut scanner)) = segment.seek(from, self.interval_bytes()).await?
+        self.search_segments(offsets, async |segment, within| {
+            let Some((first, mut scanner)) =
+                segment.seek(within.start, self.interval_bytes()).await?
             else {
                 return Ok(false);
             };
@@ -298,7 +295,7 @@ impl<D: Disk> Log<D> {
     /// The first of the records below `below` that have the largest timestamp.
     pub async fn largest_timestamp(&self, below: Offset) -> Result<Option<TimedOffset>, ReadError> {
         let mut largest_ms = -1;
-        self.search_segments(below, async |segment, offsets| {
+        self.search_segments(Offset(0)..below, async |segment, offsets| {
             largest_ms = self.largest_in(segment, offsets, largest_ms).await?;
             Ok(false)
         })
@@ -309,14 +306,13 @@ impl<D: Disk> Log<D> {
         }
     }
 
-    /// Calls `visit` with each segment and its readable offsets, in order, until it returns true.
+    /// Calls `visit` with each segment and its readable part of `offsets`, in order, until it returns true.
     async fn search_segments(
         &self,
-        below: Offset,
+        offsets: Range<Offset>,
         mut visit: impl AsyncFnMut(&Rc<Segment<D>>, Range<Offset>) -> Result<bool, LogError>,
     ) -> Result<(), ReadError> {
-        let below = below.min(self.log_end());
-        let mut next = Offset(0);
+        let (mut next, below) = (offsets.start, offsets.end.min(self.log_end()));
         loop {
             next = next.max(self.log_start());
             self.check_in_range(next)?;

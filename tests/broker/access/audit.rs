@@ -94,6 +94,9 @@ fn secrets_trials_and_routine_commits_are_left_out_and_names_are_tamed() {
         &message!(LeaveGroupRequest; group_id: join.group_id, members: vec![member]),
     );
     let group = GroupId(text(&format!("\"\n{}", "x".repeat(30_000))));
+    let mut failing = commit(1).with_group_id(group.clone());
+    failing.topics[0].name = topic_name("none");
+    (0..20).for_each(|_| assert_ne!(errors(&admin.call(8, &failing)), []));
     for _ in 0..20 {
         assert_eq!(
             errors(&admin.call(8, &commit(1).with_group_id(group.clone()))),

@@ -16,7 +16,7 @@ const MAX_TRACKED: usize = 100_000;
 
 #[derive(Default)]
 struct CommitRuns {
-    /// By the hash of a connection's number and a group: the last commit's time, and how many came in a row.
+    /// By the hash of a connection's number and a group: the last commit's time, and the resets so far.
     runs: HashMap<u64, (Instant, u32)>,
     purged: Option<Instant>,
 }
@@ -27,11 +27,17 @@ thread_local! {
 
 /// Call once for each commit without a member.
 pub(super) fn is_reset(connection: u64, group: &str) -> bool {
-    RUNS.with_borrow_mut(|it| it.is_reset(connection, group, Instant::now()))
+    RUNS.with_borrow_mut(|it| it.extend(connection, group, 0, Instant::now())) < RESETS_IN_A_ROW
+}
+
+/// Call for a reset that has succeeded. Attempts that fail must not keep the last one out of the log.
+pub(super) fn count_reset(connection: u64, group: &str) {
+    RUNS.with_borrow_mut(|it| it.extend(connection, group, 1, Instant::now()));
 }
 
 impl CommitRuns {
-    fn is_reset(&mut self, connection: u64, group: &str, now: Instant) -> bool {
+    /// Returns how many resets the run has had, with these.
+    fn extend(&mut self, connection: u64, group: &str, resets: u32, now: Instant) -> u32 {
         if self.purged.is_none_or(|purged| now - purged >= PAUSE) {
             self.runs.retain(|_, (last, _)| now - *last < PAUSE);
             self.purged = Some(now);
@@ -41,11 +47,11 @@ impl CommitRuns {
             .runs
             .remove(&key)
             .filter(|(last, _)| now - *last < PAUSE);
-        let count = run.map_or(1, |(_, count)| count.saturating_add(1));
+        let count = run.map_or(0, |(_, count)| count) + resets;
         if self.runs.len() < MAX_TRACKED {
             self.runs.insert(key, (now, count));
         }
-        count <= RESETS_IN_A_ROW
+        count
     }
 }
 
@@ -54,16 +60,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_run_of_commits_is_no_reset_until_it_pauses() {
+    fn a_run_is_of_one_connection_and_group_and_lasts_until_it_pauses() {
         let (mut runs, start) = (CommitRuns::default(), Instant::now());
         let minute = |count: u32| start + count * Duration::from_secs(60);
+        runs.extend(1, "g", 1, start);
+        assert!((0..20).all(|at| runs.extend(1, "g", 0, minute(at)) == 1));
         assert_eq!(
-            (0..20)
-                .filter(|&at| runs.is_reset(1, "g", minute(at)))
-                .count(),
-            5
+            runs.extend(2, "g", 0, minute(20)) + runs.extend(1, "h", 0, minute(20)),
+            0
         );
-        assert!(runs.is_reset(2, "g", minute(20)) && runs.is_reset(1, "h", minute(20)));
-        assert!(runs.is_reset(1, "g", minute(21)));
+        assert_eq!(runs.extend(1, "g", 0, minute(21)), 0);
     }
 }

@@ -128,6 +128,13 @@ impl AdminRequest for OffsetCommitRequest {
                 .or_default()
                 .extend(answers);
         }
+        if codes
+            .values()
+            .flat_map(BTreeMap::values)
+            .any(|code| *code == 0)
+        {
+            commits::count_reset(cx.connection, &self.group_id);
+        }
         let changes = self.topics.iter().flat_map(|topic| {
             let name = name(&topic.name, topic.topic_id);
             let codes = codes.get(&name);
