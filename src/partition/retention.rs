@@ -103,7 +103,7 @@ fn deletable_below<E: Environment>(
     };
     warn!(
         "the transaction of producer {producer} at offset {start} of {partition} has been \
-         open for longer than transaction.max.timeout.ms; `kafka-transactions.sh abort` ends it"
+         open for longer than transaction.max.timeout.ms; `hayase transaction abort` ends it"
     );
     partition.high_watermark()
 }
