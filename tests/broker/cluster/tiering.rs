@@ -366,3 +366,19 @@ fn a_topic_is_restored_from_the_store_alone_and_outlives_its_source() {
     shell.ok("topic restore again --from t");
     assert_eq!(consume(cluster.bootstrap(), "again"), lines(4..10));
 }
+
+#[test]
+fn lag_in_time_is_known_without_a_download() {
+    let store = Store::new();
+    let broker = store.broker();
+    let (http, mut client) = (Http::of(&broker), broker.client());
+    client.create_topic_with("t", 1, &ALL_REMOTE);
+    write_segments(&mut client, &[0..1, 1..2, 2..3]);
+    client.call(0, &FindCoordinatorRequest::default().with_key(text("g")));
+    client.commit("g", "t", 0, 1);
+    http.wait_for_age("hayase_group_lag_seconds", 1000);
+    assert_eq!(
+        http.scrape().sum("hayase_remote_downloaded_bytes_total"),
+        Some(0.0)
+    );
+}
