@@ -16,7 +16,7 @@ pub struct Sizes {
 }
 
 impl Sizes {
-    /// Sends each live broker one request, about one topic or all.
+    /// Asks each live broker about one topic or all.
     pub fn gather(admin: &mut Admin, only: Option<&TopicInfo>) -> Result<Self, Error> {
         let mut sizes = Self::default();
         for broker in admin.cluster()?.brokers {

@@ -37,14 +37,19 @@ pub(crate) struct ReplicaUse {
 }
 
 impl Admin {
-    /// The replicas on one live broker that are damaged or offline. Only Hayase reports them.
-    pub(crate) fn damaged_replicas(&mut self, id: i32) -> Result<Vec<TopicPartition>, Error> {
+    /// Asks about no replica, in one short attempt: a broker that has died a moment ago still counts
+    /// as live.
+    fn probe_log_dirs(&mut self, id: i32) -> Result<DescribeLogDirsResponse, Error> {
         let request = DescribeLogDirsRequest::default().with_topics(Some(Vec::new()));
-        // One attempt: a broker that has died a moment ago still counts as live.
         let deadline = Instant::now() + self.config.request_timeout.min(LIVE_BROKER_TIMEOUT);
         let link = self.route(AdminTarget::Broker(id), deadline)?;
         let reply = self.exchange(link, Effect::Idempotent, &request, deadline)?;
-        Error::check(reply.error_code, None)?;
+        Error::check(reply.error_code, None).map(|()| reply)
+    }
+
+    /// The replicas on one live broker that are damaged or offline. Only Hayase reports them.
+    pub(crate) fn damaged_replicas(&mut self, id: i32) -> Result<Vec<TopicPartition>, Error> {
+        let reply = self.probe_log_dirs(id)?;
         let lists = (reply.results.iter())
             .filter_map(|directory| directory.unknown_tagged_fields.get(&DAMAGED_REPLICAS_TAG));
         let names = lists.flat_map(|list| str::from_utf8(list).unwrap_or_default().lines());
@@ -64,13 +69,14 @@ impl Admin {
     }
 
     /// All directories of one broker, with the replicas of one topic or of all. There are no retries,
-    /// since a broker that has died a moment ago still counts as live.
+    /// and only a broker that answers a probe gets the whole timeout.
     pub(crate) fn log_dirs_once(
         &mut self,
         id: i32,
         only: Option<&TopicInfo>,
     ) -> Result<Vec<LogDirUse>, Error> {
-        let reply = self.ask_once(AdminTarget::Broker(id), &log_dirs_request(only));
+        let reply = (self.probe_log_dirs(id))
+            .and_then(|_| self.ask_once(AdminTarget::Broker(id), &log_dirs_request(only)));
         (reply.and_then(read_log_dirs)).map_err(|error| error.about(format_args!("broker {id}")))
     }
 
