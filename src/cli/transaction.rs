@@ -273,12 +273,9 @@ fn coordinated(
     admin: &mut Admin,
     producers: &[ActiveProducer],
 ) -> Result<Vec<TransactionInfo>, Stop> {
-    let state = admin.topics_named([TRANSACTIONS_TOPIC].into_iter())?;
-    let mut partitions = state.values().flat_map(|topic| &topic.partitions);
-    if let Some(down) = partitions.find(|it| it.leader.is_none()) {
+    if let Some(down) = admin.leaderless_partition(TRANSACTIONS_TOPIC)? {
         return Err(Stop::Failed(format!(
-            "{TRANSACTIONS_TOPIC}-{} has no leader, so its transactions would all seem to hang",
-            down.index
+            "{down} has no leader, so its transactions would all seem to hang"
         )));
     }
     let ids = BTreeSet::from_iter(producers.iter().map(|it| it.id));

@@ -8,6 +8,7 @@ use crate::cli::output::{Output, Stop, json, or_dash, print_note, table, table_o
 use crate::cli::progress::with_progress;
 use crate::client::{Admin, Error, GroupInfo};
 use crate::escape::escaped;
+use crate::metadata::OFFSETS_TOPIC;
 use crate::tools::lag::{self, GroupLag, PartitionLag};
 use crate::tools::values::format_duration;
 
@@ -68,6 +69,11 @@ impl LagArgs {
         as_json: bool,
     ) -> Result<(), Stop> {
         let groups = self.measure(admin, lag::all_groups)?;
+        if let Some(down) = admin.leaderless_partition(OFFSETS_TOPIC)? {
+            print_note(format_args!(
+                "warning: {down} has no leader, so groups may be missing"
+            ));
+        }
         let members = |group: &GroupLag| group.error.is_none().then_some(group.info.members.len());
         if as_json {
             let entries =

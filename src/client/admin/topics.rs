@@ -148,6 +148,17 @@ impl Admin {
         Ok(found)
     }
 
+    /// The first, if the topic exists, may be described, and has one.
+    pub(crate) fn leaderless_partition(
+        &mut self,
+        topic: &str,
+    ) -> Result<Option<TopicPartition>, Error> {
+        let found = self.topics_named([topic].into_iter())?;
+        let mut partitions = found.values().flat_map(|it| &it.partitions);
+        let down = partitions.find(|it| it.leader.is_none());
+        Ok(down.map(|it| TopicPartition::new(topic, it.index)))
+    }
+
     /// One topic. If it does not exist, the error's [code](Error::code) is 3.
     pub fn topic(&mut self, name: &str) -> Result<TopicInfo, Error> {
         let request = metadata_request(Some([name].into_iter()));

@@ -86,6 +86,7 @@ fn a_partition_is_reassigned_and_gets_preferred_and_unclean_leaders() {
     let (a, b) = (cluster.add_broker(), cluster.add_broker());
     cluster.create_topic_on("t", &[&[a]], &[("min.insync.replicas", "1")]);
     let shell = Shell(cluster.node(1).address().to_string());
+    cluster.create_topic_on("__consumer_offsets", &[&[a]], &[]);
     shell.fails("cluster reassign t -p 0 --to 9", 1, "broker 9 is not live");
     shell.ok(&format!("cluster reassign t -p 0 --to {a},{b} --execute"));
     cluster.wait_for_isr("t", 0, &[a, b]);
@@ -94,13 +95,16 @@ fn a_partition_is_reassigned_and_gets_preferred_and_unclean_leaders() {
 
     cluster.restart(a);
     wait_until("a plan", || {
-        let plan = shell.command("cluster elect").output().unwrap();
+        let plan = shell.command("cluster elect -t t").output().unwrap();
         String::from_utf8_lossy(&plan.stdout).contains("Nothing was changed")
     });
     assert_eq!(leader(), b);
-    shell.ok("cluster elect --execute");
+    shell.ok("cluster elect -t t --execute");
     wait_for_leader(Some(a));
-    assert_eq!(shell.ok("cluster elect"), "There is no leader to elect.\n");
+    assert_eq!(
+        shell.ok("cluster elect -t t"),
+        "There is no leader to elect.\n"
+    );
 
     cluster.stop(b);
     cluster.wait_for_isr("t", 0, &[a]);
@@ -109,6 +113,7 @@ fn a_partition_is_reassigned_and_gets_preferred_and_unclean_leaders() {
     wait_for_column(&shell, "/fenced", json!([false, true, false]));
     let waiting = format!("waiting for broker {a}");
     assert!(shell.ok("cluster describe").contains(&waiting));
+    shell.warns("group list", "groups may be missing");
     shell.warns("cluster elect --unclean", "loses the records");
     assert_eq!(leader(), Value::Null);
     shell.ok("cluster elect --unclean -t t -p 0 --execute");
