@@ -134,7 +134,10 @@ impl ResetRequest {
             topics => select_partitions(admin, topics, &self.partitions)?,
         };
         if partitions.is_empty() {
-            return Err(ResetError::NoOffsets(group));
+            return Err(match members {
+                0 => ResetError::NoOffsets(group),
+                _ => ResetError::HasMembers(group, members),
+            });
         }
         let position = match self.target {
             Target::To(position) => position,
