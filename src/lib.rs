@@ -25,6 +25,8 @@ mod log_throttle;
 #[cfg(all(feature = "cli", not(fuzzing)))]
 mod cli;
 #[cfg(all(feature = "cli", not(fuzzing)))]
+mod console;
+#[cfg(all(feature = "cli", not(fuzzing)))]
 mod table;
 
 #[cfg(feature = "unstable-internals")]

@@ -8,8 +8,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::options::AdminArgs;
 use super::{
-    Failure, acl, bench, cluster, completions, config, consume, dev, dump_log, group, health,
-    migrate, produce, profile, quota, repair, serve, topic, transaction, tune, user,
+    Failure, acl, bench, cluster, completions, config, console, consume, dev, dump_log, group,
+    health, migrate, produce, profile, quota, repair, serve, topic, transaction, tune, user,
 };
 use crate::escape::escaped_except;
 
@@ -24,6 +24,7 @@ struct Cli {
 enum CliCommand {
     Serve(serve::Args),
     Dev(dev::Args),
+    Console(console::Args),
     Bench(Box<bench::Args>),
     /// Write each line of standard input to a topic
     Produce(produce::Args),
@@ -71,6 +72,7 @@ pub fn run() -> ExitCode {
         CliCommand::Serve(args) => serve::run(args),
         CliCommand::Bench(args) => bench::run(*args),
         CliCommand::Dev(args) => dev::run(args),
+        CliCommand::Console(args) => console::run(args),
         CliCommand::Cluster(args) => cluster::run(args),
         CliCommand::Produce(args) => produce::run(args),
         CliCommand::Consume(args) => consume::run(args),

@@ -1,6 +1,7 @@
 //! `hayase dev`: a cluster on this machine, each broker a child process that cannot outlive it.
 
 use std::io::{BufRead, BufReader, Read, Write};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -9,10 +10,12 @@ use std::thread;
 use signal_hook::consts::SIGUSR1;
 use signal_hook::iterator::Signals;
 
-use super::Failure;
 use super::options::parse_pair;
 use super::output::{counted, print_note};
-use crate::load::LocalCluster;
+use super::{Failure, console};
+use crate::client::ConnectionConfig;
+use crate::console::{Console, ConsoleSettings, Sampling};
+use crate::load::{LocalCluster, ReservedPort};
 use crate::runtime::{allowed_cores, stop_signals, terminate_child};
 
 /// The settings that this command gives each broker, and that `--set` may not override.
@@ -24,6 +27,7 @@ const OWN_KEYS: [&str; 6] = [
     "log.dir",
     "controller.quorum.voters",
 ];
+const HTTP_KEY: &str = "http.address";
 
 /// Run a cluster on this machine, to develop against and to try fail-over
 #[derive(clap::Args)]
@@ -33,6 +37,7 @@ process starts it again. Ctrl-C stops them all.
 
 Examples:
   hayase dev
+  hayase dev --console
   hayase dev --brokers 4 --data-dir ./cluster --set num.partitions=8")]
 pub(super) struct Args {
     /// The number of brokers
@@ -47,6 +52,9 @@ pub(super) struct Args {
     /// A setting for every broker, by its Kafka name; may be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
     set: Vec<(String, String)>,
+    /// Also serve the web console [default: 127.0.0.1:8080]
+    #[arg(long, value_name = "HOST:PORT", num_args = 0..=1, default_missing_value = console::DEFAULT_ADDRESS, value_parser = console::parse_listen)]
+    console: Option<SocketAddr>,
 }
 
 enum DevEvent {
@@ -77,6 +85,12 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
     let mut signals =
         Signals::new(stop_signals().into_iter().chain([SIGUSR1])).map_err(Failure::new)?;
     let cluster = LocalCluster::new(args.brokers.into(), args.port).map_err(Failure::new)?;
+    let (console, metrics_ports) = match args.console {
+        Some(listen) => {
+            bind_console(&args, listen, &cluster).map(|(it, ports)| (Some(it), ports))?
+        }
+        None => (None, Vec::new()),
+    };
     let (dir, scratch) = match &args.data_dir {
         Some(dir) => (dir.clone(), None),
         None => {
@@ -98,7 +112,9 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
     let program = program.map_err(Failure::new)?;
     for index in 0..args.brokers.into() {
         let data_dir = dir.join(format!("node-{}", index + 1));
-        let settings = args.set.iter().map(|(key, value)| (key, value));
+        let metrics = metrics_ports.get(index);
+        let metrics = metrics.map(|port| (HTTP_KEY.to_owned(), port.address().to_string()));
+        let settings = args.set.iter().cloned().chain(metrics);
         let command = cluster.command(index, &program, &data_dir, &cores, settings);
         let mut command = command.map_err(Failure::new)?;
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -114,7 +130,7 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
         counted(args.brokers.into(), "broker"),
         dir.display()
     );
-    let outcome = nodes.supervise(&ready_line);
+    let outcome = nodes.supervise(&ready_line, console);
     // Data that is about to be deleted is not worth a sync.
     match scratch {
         Some(_) => outcome,
@@ -122,9 +138,39 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
     }
 }
 
+/// Also reserves a port for each broker's metrics, which the console reads.
+fn bind_console(
+    args: &Args,
+    listen: SocketAddr,
+    cluster: &LocalCluster,
+) -> Result<(Console, Vec<ReservedPort>), Failure> {
+    if !listen.ip().is_loopback() {
+        return Err(Failure::new(
+            "--console takes a loopback address, since these brokers have no logins",
+        ));
+    }
+    if args.set.iter().any(|(key, _)| key.trim() == HTTP_KEY) {
+        return Err(Failure::new(format!(
+            "{HTTP_KEY} cannot be set: with --console each broker gets its own"
+        )));
+    }
+    let ports: Result<Vec<_>, _> = (0..args.brokers).map(|_| ReservedPort::new()).collect();
+    let ports = ports.map_err(|cause| Failure::new(format!("cannot find a free port: {cause}")))?;
+    let console = Console::bind(ConsoleSettings {
+        connection: ConnectionConfig::new(cluster.bootstrap_servers()),
+        listen,
+        tls: None,
+        login: None,
+        is_read_only: false,
+        metrics: ports.iter().map(|it| it.address().to_string()).collect(),
+        sampling: Sampling::DEFAULT,
+    });
+    Ok((console.map_err(Failure::new)?, ports))
+}
+
 impl DevCluster {
     /// Returns when it is told to stop, or when there is no cluster to keep.
-    fn supervise(&mut self, ready_line: &str) -> Result<(), Failure> {
+    fn supervise(&mut self, ready_line: &str, mut console: Option<Console>) -> Result<(), Failure> {
         self.start_missing()?;
         let mut awaited: Vec<_> = (0..self.nodes.len()).collect();
         while let Ok(event) = self.events.recv() {
@@ -134,6 +180,7 @@ impl DevCluster {
                     awaited.retain(|other| *other != index);
                     if awaited.is_empty() {
                         let _ = writeln!(std::io::stdout(), "{ready_line}");
+                        console.take().map(console::start).transpose()?;
                     }
                 }
                 DevEvent::Ended(index) if !awaited.is_empty() => {

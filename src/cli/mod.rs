@@ -6,6 +6,7 @@ mod cluster;
 mod command;
 mod completions;
 mod config;
+mod console;
 mod consume;
 mod dev;
 mod dump_log;

@@ -9,6 +9,7 @@ use super::progress::{with_progress, without_progress};
 use crate::client;
 use crate::escape::{escaped, is_unsafe};
 use crate::table::{Table, TableFormat};
+pub(super) use crate::tools::values::counted;
 
 /// Why a subcommand ended early.
 pub(super) enum Stop {
@@ -87,11 +88,6 @@ pub(super) fn or_dash(value: Option<impl Display>) -> String {
 pub(super) fn ids(brokers: &[i32]) -> String {
     let ids: Vec<_> = brokers.iter().map(i32::to_string).collect();
     or_dash(Some(ids.join(",")))
-}
-
-/// As in `1 broker` and `2 brokers`.
-pub(super) fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// Prints aligned columns under their headings.

@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::{Assignor, Error, Partitioner};
 use crate::protocol::batch;
 use crate::security::ClientSecurity;
+use crate::security::sasl::Login;
 
 /// The longest time that fits the protocol's 32-bit counts of milliseconds.
 const LONGEST: Duration = Duration::from_millis(i32::MAX as u64);
@@ -64,6 +65,12 @@ impl ConnectionConfig {
             needs_read_committed: false,
             transactional_id: None,
         }
+    }
+
+    /// Replaces any SASL login, and keeps TLS. Unlike a property, the password has no placeholders.
+    pub(crate) fn with_login(mut self, login: Login) -> Self {
+        self.security.login = Some(login);
+        self
     }
 
     pub(super) fn check(&self) -> Result<(), Error> {

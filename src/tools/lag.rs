@@ -187,7 +187,8 @@ fn record_ages(
         let offsets = wanted.entry(each.clone()).or_default();
         let later = offsets.split_off(&offset.saturating_add(1));
         for reached in std::mem::replace(offsets, later) {
-            let age_ms = (timestamp_ms >= 0).then(|| (now_ms - timestamp_ms).max(0));
+            // An age of 0 is kept for when no record is left, also if the producer's clock is ahead.
+            let age_ms = (timestamp_ms >= 0).then(|| (now_ms - timestamp_ms).max(1));
             ages.extend(age_ms.map(|age_ms| ((each.clone(), reached), age_ms)));
         }
         match offsets.first() {

@@ -96,7 +96,8 @@ impl RangeReader {
             Start::Last(count) => {
                 let logs = look_up(Position::Start)?.into_iter().zip(&ends);
                 let logs = Vec::from_iter(logs.map(|(start, &end)| start.min(end)..end));
-                starts_of_last(admin, &selection, &logs, count, &mut go_on)?
+                let last = last_matches(admin, &selection, &logs, count, &mut go_on)?;
+                last.into_iter().map(|it| it.offsets.start).collect()
             }
         };
         let is_typed = matches!(selection.start, Start::At(Position::Offset(_)));
@@ -109,6 +110,18 @@ impl RangeReader {
             .map(|(it, start, end)| (partitions[it].clone(), Position::Offset(start), end));
         let may_cut_batches = selection.end.is_some_and(|end| end != Position::End);
         Self::connect(admin, &selection, bounds.collect(), may_cut_batches)
+    }
+
+    /// Reads these offsets of the selection's partitions, whatever its own start and end are.
+    pub fn over(
+        admin: &Admin,
+        selection: &Selection,
+        ranges: &[Range<i64>],
+    ) -> Result<Self, Error> {
+        let bounds = (selection.partitions.iter().zip(ranges))
+            .filter(|(_, range)| !range.is_empty())
+            .map(|(each, range)| (each.clone(), Position::Offset(range.start), Some(range.end)));
+        Self::connect(admin, selection, bounds.collect(), true)
     }
 
     fn connect(
@@ -187,6 +200,11 @@ impl RangeReader {
         self.has_end.then(|| spans.sum())
     }
 
+    /// Reads no more of this partition.
+    pub fn leave(&mut self, topic: &str, partition: i32) {
+        self.consumer.unassign(topic, partition);
+    }
+
     /// See [`Consumer::obstacle`].
     pub fn obstacle(&self) -> Option<Error> {
         self.consumer.obstacle()
@@ -233,15 +251,25 @@ struct Tail {
     matches: Vec<(i64, i64)>,
 }
 
+/// One partition's share of the newest matches.
+pub struct LastMatches {
+    /// From the oldest of them to just past the newest. Without any, it is empty and at the end.
+    pub offsets: Range<i64>,
+    /// There is no other match from this offset on, so a search for older ones ends here.
+    pub searched_from: i64,
+}
+
+/// Finds the newest `count` matches in `logs`, which are offsets of the selection's partitions.
+///
 /// Reads backwards in growing windows, since an offset need not hold a record. Each round reads only
 /// the partitions whose known matches are all among the newest `count`.
-fn starts_of_last(
+pub fn last_matches(
     admin: &Admin,
     selection: &Selection,
     logs: &[Range<i64>],
     count: u64,
     go_on: &mut impl FnMut(u64) -> bool,
-) -> Result<Vec<i64>, Error> {
+) -> Result<Vec<LastMatches>, Error> {
     let count = usize::try_from(count).unwrap_or(usize::MAX);
     let partitions = &selection.partitions;
     let index_of: HashMap<_, _> = (partitions.iter().enumerate())
@@ -262,23 +290,15 @@ fn starts_of_last(
         };
         let short = Vec::from_iter((0..tails.len()).filter(needs_more));
         if short.is_empty() || is_stopped {
-            let start = |it: usize| match taken[it] {
-                0 => logs[it].end,
-                taken => tails[it].matches[taken - 1].0,
-            };
-            return Ok((0..tails.len()).map(start).collect());
+            let share = |it: usize| tails[it].share(taken[it], logs[it].end);
+            return Ok((0..tails.len()).map(share).collect());
         }
-        let bounds = short.iter().map(|&it| {
-            let unread = &mut tails[it].unread;
-            let end = unread.end;
-            unread.end = end.saturating_sub(window).max(unread.start);
-            (
-                partitions[it].clone(),
-                Position::Offset(unread.end),
-                Some(end),
-            )
-        });
-        let mut reader = RangeReader::connect(admin, selection, bounds.collect(), true)?;
+        let mut windows = Vec::from_iter(tails.iter().map(|it| it.unread.end..it.unread.end));
+        for it in short {
+            windows[it].start =
+                (windows[it].end.saturating_sub(window)).max(tails[it].unread.start);
+        }
+        let mut reader = RangeReader::over(admin, selection, &windows)?;
         let mut found = vec![Vec::new(); tails.len()];
         is_stopped = !reader.scan(admin.connection().request_timeout, |record| {
             if let Some(record) = record {
@@ -289,10 +309,24 @@ fn starts_of_last(
             go_on(read)
         })?;
         // A window that was cut short lacks its newest matches.
-        for (tail, found) in tails.iter_mut().zip(found).filter(|_| !is_stopped) {
-            tail.matches.extend(found.into_iter().rev().take(count));
+        for (it, found) in found.into_iter().enumerate().filter(|_| !is_stopped) {
+            tails[it].unread.end = windows[it].start;
+            // One more than can be taken tells where the older matches end.
+            let kept = found.into_iter().rev().take(count.saturating_add(1));
+            tails[it].matches.extend(kept);
         }
         window = window.saturating_mul(WINDOW_GROWTH);
+    }
+}
+
+impl Tail {
+    fn share(&self, taken: usize, log_end: i64) -> LastMatches {
+        let (taken, left) = self.matches.split_at(taken);
+        let span = taken.last().zip(taken.first());
+        LastMatches {
+            offsets: span.map_or(log_end..log_end, |(oldest, newest)| oldest.0..newest.0 + 1),
+            searched_from: left.first().map_or(self.unread.end, |next| next.0 + 1),
+        }
     }
 }
 

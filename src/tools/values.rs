@@ -181,6 +181,11 @@ pub fn explain_setting(name: &str, value: &str) -> Option<String> {
     }
 }
 
+/// As in `1 broker` and `2 brokers`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// As in `512 B`, `1 GiB` and `1.5 MiB`.
 pub fn format_size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() as usize / 10).min(BINARY_UNITS.len() - 1);

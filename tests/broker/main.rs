@@ -11,6 +11,7 @@ mod client;
 mod clocks;
 mod cluster;
 mod compatibility_page;
+mod console;
 mod crashes;
 mod data_directory;
 mod directories;

@@ -42,9 +42,10 @@ const LAYERS: &[Layer] = &[
     ("migrate", "fuzz_input runtime protocol security config storage metadata quorum"),
     ("client", "escape protocol security config"),
     ("tools", "protocol coordinator::group client"),
+    ("console", "protocol security client tools"),
     ("load", "escape table runtime protocol config client tools"),
     ("cli", "escape table log_levels runtime protocol security config storage metadata quorum coordinator \
-             partition broker migrate client tools load"),
+             partition broker migrate client tools console load"),
     ("fuzz", "fuzz_input protocol security config storage quorum coordinator migrate"),
 ];
 

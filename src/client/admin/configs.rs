@@ -82,6 +82,13 @@ impl fmt::Display for ConfigResource<'_> {
     }
 }
 
+fn edits<'a>(
+    changes: &[(&'a str, Option<&'a str>)],
+) -> impl Iterator<Item = (&'a str, i8, Option<&'a str>)> {
+    let operation = |value: Option<_>| value.map_or(OPERATION_DELETE, |_| OPERATION_SET);
+    (changes.iter()).map(move |&(key, value)| (key, operation(value), value))
+}
+
 impl Admin {
     /// All its settings, ordered by name.
     pub(crate) fn config(&mut self, resource: ConfigResource<'_>) -> Result<Vec<Setting>, Error> {
@@ -127,9 +134,16 @@ impl Admin {
         resource: ConfigResource<'_>,
         changes: &[(&str, Option<&str>)],
     ) -> Result<(), Error> {
-        let operation = |value: Option<_>| value.map_or(OPERATION_DELETE, |_| OPERATION_SET);
-        let edits = (changes.iter()).map(|&(key, value)| (key, operation(value), value));
-        (self.edit_config(resource, edits)).map_err(|error| error.about(resource))
+        (self.edit_config(resource, edits(changes), false)).map_err(|error| error.about(resource))
+    }
+
+    /// Asks whether [`Self::change_config`] would succeed.
+    pub(crate) fn validate_config(
+        &mut self,
+        resource: ConfigResource<'_>,
+        changes: &[(&str, Option<&str>)],
+    ) -> Result<(), Error> {
+        self.edit_config(resource, edits(changes), true)
     }
 
     /// Changes one of the defaults for all brokers.
@@ -140,7 +154,7 @@ impl Admin {
             Edit::Append(value) => (key, OPERATION_APPEND, Some(&**value)),
             Edit::Subtract(value) => (key, OPERATION_SUBTRACT, Some(&**value)),
         };
-        self.edit_config(ConfigResource::Cluster, [change].into_iter())
+        self.edit_config(ConfigResource::Cluster, [change].into_iter(), false)
     }
 
     /// Each edit is a key, an operation and its operand.
@@ -148,6 +162,7 @@ impl Admin {
         &mut self,
         resource: ConfigResource<'_>,
         edits: impl Iterator<Item = (&'a str, i8, Option<&'a str>)>,
+        validate_only: bool,
     ) -> Result<(), Error> {
         let configs = edits.map(|(key, operation, value)| {
             AlterableConfig::default()
@@ -160,7 +175,9 @@ impl Admin {
             .with_resource_type(resource_type)
             .with_resource_name(text(&name))
             .with_configs(configs.collect());
-        let request = IncrementalAlterConfigsRequest::default().with_resources(vec![altered]);
+        let request = IncrementalAlterConfigsRequest::default()
+            .with_resources(vec![altered])
+            .with_validate_only(validate_only);
         self.call(
             resource.target(true),
             Effect::Idempotent,

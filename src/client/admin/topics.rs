@@ -65,6 +65,22 @@ impl NewTopic {
         self.config.push((name.into(), value.into()));
         self
     }
+
+    fn request(&self, timeout_ms: i32) -> CreateTopicsRequest {
+        let configs = (self.config.iter()).map(|(name, value)| {
+            CreatableTopicConfig::default()
+                .with_name(text(name))
+                .with_value(Some(text(value)))
+        });
+        let creatable = CreatableTopic::default()
+            .with_name(text(&self.name))
+            .with_num_partitions(self.partitions)
+            .with_replication_factor(self.replication_factor)
+            .with_configs(configs.collect());
+        CreateTopicsRequest::default()
+            .with_topics(vec![creatable])
+            .with_timeout_ms(timeout_ms)
+    }
 }
 
 /// A topic and its partitions.
@@ -171,19 +187,7 @@ impl Admin {
     /// Creates a topic, and waits until each partition has a leader. If it exists, the error's
     /// [code](Error::code) is 36.
     pub fn create_topic(&mut self, topic: &NewTopic) -> Result<(), Error> {
-        let configs = (topic.config.iter()).map(|(name, value)| {
-            CreatableTopicConfig::default()
-                .with_name(text(name))
-                .with_value(Some(text(value)))
-        });
-        let creatable = CreatableTopic::default()
-            .with_name(text(&topic.name))
-            .with_num_partitions(topic.partitions)
-            .with_replication_factor(topic.replication_factor)
-            .with_configs(configs.collect());
-        let request = CreateTopicsRequest::default()
-            .with_topics(vec![creatable])
-            .with_timeout_ms(self.timeout_ms());
+        let request = topic.request(self.timeout_ms());
         self.call(
             AdminTarget::Controller,
             Effect::NotIdempotent,
@@ -196,6 +200,26 @@ impl Admin {
         )
         .map_err(about(&topic.name))?;
         self.await_leaders(&topic.name, 0)
+    }
+
+    /// Asks whether the topic could be created. Returns the numbers of partitions and replicas that
+    /// it would get, unless the broker is too old to say.
+    pub(crate) fn validate_topic(
+        &mut self,
+        topic: &NewTopic,
+    ) -> Result<Option<(usize, usize)>, Error> {
+        let request = topic.request(self.timeout_ms()).with_validate_only(true);
+        self.call(
+            AdminTarget::Controller,
+            Effect::Idempotent,
+            &request,
+            |reply| {
+                let result = only(reply.topics)?;
+                Error::check(result.error_code, result.error_message.as_deref())?;
+                let partitions = usize::try_from(result.num_partitions).ok();
+                Ok(partitions.zip(usize::try_from(result.replication_factor).ok()))
+            },
+        )
     }
 
     /// Raises a topic's number of partitions to `partitions`. Keys will map to other partitions

@@ -35,6 +35,10 @@ impl Http {
         Self(wait_for("the HTTP address", find))
     }
 
+    pub fn address(self) -> SocketAddr {
+        self.0
+    }
+
     fn connect(self) -> TcpStream {
         let stream = TcpStream::connect(self.0).unwrap();
         stream.set_read_timeout(Some(DEADLINE)).unwrap();

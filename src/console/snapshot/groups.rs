@@ -1,0 +1,150 @@
+//! Each group's members and lag, the lag's history, and the partitions in which it is stuck.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use crate::client::{Admin, Error, MemberInfo, TopicPartition};
+use crate::console::series::Series;
+use crate::tools::lag::{GroupLag, PartitionLag, add_time_lag, all_groups};
+use crate::tools::values::now_ms;
+
+/// How long one sample may fetch records for their timestamps.
+const TIME_LAG_BUDGET: Duration = Duration::from_secs(2);
+
+pub struct GroupSample {
+    pub id: String,
+    pub kind: &'static str,
+    pub state: String,
+    /// Why its members or offsets are missing.
+    pub error: Option<String>,
+    pub members: Vec<MemberSample>,
+    /// Ordered by partition.
+    pub offsets: Vec<OffsetSample>,
+    /// Those that it has offsets for or is assigned, in order.
+    pub topics: Vec<String>,
+    /// The sum and the maximum over the partitions in which they are known.
+    pub lag: Option<i64>,
+    pub lag_ms: Option<i64>,
+    /// The number of partitions that `lag` leaves out.
+    pub unknown: usize,
+    pub stuck: usize,
+    pub lag_history: Series,
+    pub lag_seconds_history: Series,
+    sampled_at: Instant,
+}
+
+pub struct MemberSample(pub MemberInfo);
+
+pub struct OffsetSample {
+    pub progress: PartitionLag,
+    /// The `client.id` of the first member that is assigned the partition.
+    pub client: Option<String>,
+    /// Since when the group has had records to read from this same offset.
+    waiting_since: Option<Instant>,
+    /// How long that has been, if it counts as stuck.
+    pub stuck_for: Option<Duration>,
+}
+
+pub fn find<'a>(groups: &'a [GroupSample], id: &str) -> Option<&'a GroupSample> {
+    Some(&groups[groups.binary_search_by(|it| it.id.as_str().cmp(id)).ok()?])
+}
+
+pub fn sample(
+    admin: &mut Admin,
+    stuck_after: Duration,
+    previous: &[GroupSample],
+) -> Result<Vec<GroupSample>, Error> {
+    let (mut groups, mut moved) = (Vec::new(), Vec::new());
+    let (listed, now, at_ms) = (all_groups(admin)?, Instant::now(), now_ms());
+    for mut group in listed {
+        match find(previous, &group.info.id).and_then(|it| it.aged_time_lags(&group, now)) {
+            Some(lags_ms) => {
+                (group.partitions.iter_mut().zip(lags_ms))
+                    .for_each(|(it, ms)| it.lag_ms = Some(ms));
+                groups.push(group);
+            }
+            None => moved.push(group),
+        }
+    }
+    add_time_lag(admin, &mut moved, TIME_LAG_BUDGET)?;
+    groups.append(&mut moved);
+    groups.sort_by(|a, b| a.info.id.cmp(&b.info.id));
+    let sample = |group: GroupLag| {
+        let earlier = find(previous, &group.info.id);
+        let mut sample = GroupSample::new(group, earlier, now, stuck_after);
+        let (lag, lag_ms) = (sample.lag, sample.lag_ms);
+        let past = earlier.unwrap_or(&sample);
+        (sample.lag_history, sample.lag_seconds_history) = (
+            (past.lag_history).with(at_ms, lag.map(|it| it as f64)),
+            (past.lag_seconds_history).with(at_ms, lag_ms.map(|it| it as f64 / 1000.0)),
+        );
+        sample
+    };
+    Ok(groups.into_iter().map(sample).collect())
+}
+
+impl GroupSample {
+    fn new(group: GroupLag, earlier: Option<&Self>, now: Instant, stuck_after: Duration) -> Self {
+        let members = group.info.members.iter();
+        let clients: HashMap<_, _> = members.map(|it| (&it.id, &it.client_id)).collect();
+        let sample = |progress: PartitionLag| {
+            let before = earlier.and_then(|group| group.offset(&progress.partition));
+            let unmoved = before.filter(|it| it.progress.offset == progress.offset);
+            // With no lag in time, only transaction markers are left to read.
+            let is_waiting = progress.next_offset().is_some() && progress.lag_ms != Some(0);
+            let since = is_waiting.then(|| unmoved.and_then(|it| it.waiting_since).unwrap_or(now));
+            OffsetSample {
+                client: (progress.members.first())
+                    .and_then(|id| Some(clients.get(id)?.to_string())),
+                progress,
+                waiting_since: since,
+                stuck_for: since.map(|it| now - it).filter(|it| *it >= stuck_after),
+            }
+        };
+        let offsets = Vec::from_iter(group.partitions.into_iter().map(sample));
+        let progress = || offsets.iter().map(|it| &it.progress);
+        let mut topics = Vec::from_iter(progress().map(|it| &it.partition.topic));
+        topics.dedup();
+        Self {
+            kind: group.info.kind.name(),
+            id: group.info.id,
+            state: group.info.state,
+            error: group.error.map(|error| error.to_string()),
+            members: group.info.members.into_iter().map(MemberSample).collect(),
+            topics: topics.into_iter().cloned().collect(),
+            lag: progress()
+                .filter_map(|it| it.lag)
+                .reduce(i64::saturating_add),
+            // A partition that is behind by an unknown time may be the furthest behind.
+            lag_ms: (progress().filter(|it| it.lag.is_some()).map(|it| it.lag_ms))
+                .reduce(|a, b| Some(a?.max(b?)))
+                .flatten(),
+            unknown: progress().filter(|it| it.lag.is_none()).count(),
+            stuck: offsets.iter().filter(|it| it.stuck_for.is_some()).count(),
+            offsets,
+            lag_history: Series::default(),
+            lag_seconds_history: Series::default(),
+            sampled_at: now,
+        }
+    }
+
+    fn offset(&self, partition: &TopicPartition) -> Option<&OffsetSample> {
+        let found = (self.offsets).binary_search_by(|it| it.progress.partition.cmp(partition));
+        Some(&self.offsets[found.ok()?])
+    }
+
+    /// The lags in time of a group that waits for the same records as in this sample, so that they
+    /// need not be fetched again.
+    fn aged_time_lags(&self, group: &GroupLag, now: Instant) -> Option<Vec<i64>> {
+        let passed_ms = (now - self.sampled_at).as_millis() as i64;
+        let aged = |progress: &PartitionLag| {
+            if progress.lag == Some(0) {
+                return Some(0);
+            }
+            let before = &self.offset(&progress.partition)?.progress;
+            let is_same = before.next_offset()? == progress.next_offset()?;
+            Some(before.lag_ms.filter(|ms| is_same && *ms > 0)? + passed_ms)
+        };
+        group.partitions.iter().map(aged).collect()
+    }
+}
