@@ -20,6 +20,7 @@ mod escape;
 
 #[cfg(feature = "broker")]
 mod log_text;
+#[cfg(feature = "broker")]
 mod log_throttle;
 
 #[cfg(all(feature = "cli", not(fuzzing)))]

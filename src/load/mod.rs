@@ -36,8 +36,9 @@ pub use error::Error;
 use error::cannot;
 pub use find_rate::{CONFIRMING_FACTOR, find_rate};
 pub use floor::measure_floor;
+pub use launcher::ReservedPort;
 #[cfg(feature = "unstable-internals")]
-pub use launcher::{ReservedPort, ServeCommand, reports_ready};
+pub use launcher::{ServeCommand, reports_ready};
 pub use local_broker::{LocalBroker, SpawnedBrokers};
 pub use local_cluster::LocalCluster;
 use lock::lock;
