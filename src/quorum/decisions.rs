@@ -185,7 +185,9 @@ impl QuorumState {
     /// session expires.
     fn seems_unreachable(&self, guard: &mut DecisionGuard) -> bool {
         let interval_ms = self.config.broker_heartbeat_interval_ms.cast_signed();
-        let limit_ms = (self.config.broker_session_timeout_ms / 2).max(2 * interval_ms);
+        let session_ms = self.config.broker_session_timeout_ms;
+        let limit_ms =
+            ((session_ms / 2).max(2 * interval_ms)).min(interval_ms.midpoint(session_ms));
         let was_called = self.was_called.swap(false, Relaxed);
         (guard.active_controller).is_uncalled_for(limit_ms, was_called, guard.term, guard.now_ms)
             && guard.image.voter_count() > 1

@@ -164,9 +164,8 @@ async fn answer(
     if request.to != Some(me) && !matches!(request.call, QuorumCall::Hello) {
         return Err(format!("the node at this address is now {me}"));
     }
-    quorum
-        .was_called
-        .fetch_or(!is_foreign && from != me, Relaxed);
+    let note_call = || _ = (quorum.was_called).fetch_or(!is_foreign && from != me, Relaxed);
+    note_call();
     let member = quorum.member()?;
     let raft = &member.raft;
     Ok(match request.call {
@@ -190,7 +189,10 @@ async fn answer(
             timeout_ms,
         } => {
             let max_wait = Duration::from_millis(timeout_ms).min(IDLE_TIMEOUT);
-            match quorum.decide(&command, Instant::now() + max_wait).await {
+            let decided = quorum.decide(&command, Instant::now() + max_wait).await;
+            // A node sends no further heartbeat while one waits here, which is no sign of a blocked link.
+            note_call();
+            match decided {
                 Ok((outcome, version)) => QuorumReply::Decided {
                     outcome,
                     version: version.0,
