@@ -13,6 +13,7 @@ use super::monitor::BrokerMonitor;
 use super::page::{MetricsPage, ScrapedShard};
 use super::sample::{self, ShardSample};
 use crate::runtime::{self, Mailbox};
+use crate::server::client_traffic::{Amounts, ClientKey};
 use crate::server::shard::Shard;
 
 /// Half of Prometheus's default scrape timeout.
@@ -89,19 +90,27 @@ struct ShardSampler {
     outstanding: Option<oneshot::Receiver<ShardSample>>,
     /// Used when a sample is late, so that summed counters do not appear to reset.
     last: Arc<ShardSample>,
+    /// From the discarded samples. Each has only the traffic since the one before.
+    late_clients: Vec<(ClientKey, Amounts)>,
 }
 
 impl ShardSampler {
     async fn part(&mut self, mailbox: &Mailbox, deadline: Instant) -> ScrapedShard {
         // Discard a sample that arrived after its scrape timed out, since it is stale.
-        (self.outstanding)
-            .take_if(|outstanding| !matches!(outstanding.try_recv(), Err(TryRecvError::Empty)));
+        (self.outstanding).take_if(|outstanding| match outstanding.try_recv() {
+            Ok(late) => {
+                self.late_clients.extend(late.clients);
+                true
+            }
+            Err(error) => error != TryRecvError::Empty,
+        });
         let inbox_depth = mailbox.depth();
         let outstanding = self.outstanding.get_or_insert_with(|| ask(mailbox));
         let mut is_fresh = false;
         if let Ok(answer) = timeout_at(deadline, outstanding).await {
             self.outstanding = None;
-            if let Ok(sample) = answer {
+            if let Ok(mut sample) = answer {
+                sample.clients.append(&mut self.late_clients);
                 (self.last, is_fresh) = (Arc::new(sample), true);
             }
         }

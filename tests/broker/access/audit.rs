@@ -97,11 +97,10 @@ fn secrets_trials_and_routine_commits_are_left_out_and_names_are_tamed() {
     let mut failing = commit(1).with_group_id(group.clone());
     failing.topics[0].name = topic_name("none");
     (0..20).for_each(|_| assert_ne!(errors(&admin.call(8, &failing)), []));
+    let mut repeated = commit(1).with_group_id(group.clone());
+    repeated.topics.extend_from_within(..);
     for _ in 0..20 {
-        assert_eq!(
-            errors(&admin.call(8, &commit(1).with_group_id(group.clone()))),
-            []
-        );
+        assert_eq!(errors(&admin.call(8, &repeated)), []);
     }
     admin.set_config(8, "1", "root", Some("OFF"));
     admin.create_topic("unseen", 1);

@@ -135,11 +135,19 @@ impl AdminRequest for OffsetCommitRequest {
         {
             commits::count_reset(cx.connection, &self.group_id);
         }
-        let changes = self.topics.iter().flat_map(|topic| {
-            let name = name(&topic.name, topic.topic_id);
+        // A request may repeat a topic any number of times, and must not get a line for each.
+        let mut offsets = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for topic in &self.topics {
+            let asked =
+                (topic.partitions.iter()).map(|it| (it.partition_index, it.committed_offset));
+            (offsets
+                .entry(name(&topic.name, topic.topic_id))
+                .or_default())
+            .extend(asked);
+        }
+        let changes = offsets.into_iter().flat_map(|(name, offsets)| {
             let codes = codes.get(&name);
-            let partitions = topic.partitions.iter().filter_map(|it| {
-                let (index, offset) = (it.partition_index, it.committed_offset);
+            let partitions = offsets.into_iter().filter_map(|(index, offset)| {
                 Some((format!("{index} to offset {offset}"), *codes?.get(&index)?))
             });
             by_error_code(offsets_of("set", &self.group_id, &name), partitions)
