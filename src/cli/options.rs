@@ -173,7 +173,7 @@ pub(super) fn is_secret(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
     let words = ["password", "secret", "jaas", "credential", "passphrase"];
     words.iter().any(|word| name.contains(word))
-        || [".key", ".token", ".user.info"]
+        || [".key", ".key.pem", ".token", ".user.info"]
             .iter()
             .any(|end| name.ends_with(end))
 }

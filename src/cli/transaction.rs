@@ -259,7 +259,15 @@ fn find_hanging(admin: &mut Admin, topics: &[String]) -> Result<Vec<ActiveProduc
     }
     let known = coordinated(admin, &open)?;
     open.retain(|each| owner(&known, each).is_none());
-    // One that ended between the two questions looks the same, so ask its partition again.
+    still_open(admin, open)
+}
+
+/// A transaction that has ended while its coordinator was asked also seems to hang. This leaves those
+/// out, by asking their partitions again.
+fn still_open(
+    admin: &mut Admin,
+    mut open: Vec<ActiveProducer>,
+) -> Result<Vec<ActiveProducer>, Stop> {
     let suspects = BTreeSet::from_iter(open.iter().map(|it| it.partition.clone()));
     let (still, _) = admin.producers(&Vec::from_iter(suspects))?;
     let identity = |it: &ActiveProducer| (it.partition.clone(), it.id, it.transaction_start);
@@ -349,6 +357,9 @@ impl Abort {
                 "that transaction is not hanging: its coordinator knows it; abort it by its id, {}",
                 owner.id
             )));
+        }
+        if still_open(admin, found.clone())?.is_empty() {
+            return Err(Stop::Failed("that transaction has just ended".into()));
         }
         self.report(
             as_json.then(|| producer_json(producer)),

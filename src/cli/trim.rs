@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
-use super::output::{Output, PlanReport, Stop, table};
+use super::output::{Output, PlanReport, Stop, print_note, table};
 use super::progress::with_progress;
 use crate::client::{Admin, Position};
 use crate::tools::names::select_partitions;
 use crate::tools::reset::{LooksLikeTimestamp, Resolved, resolve};
-use crate::tools::values::parse_position;
+use crate::tools::values::{now_ms, parse_position};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -32,6 +32,13 @@ impl From<LooksLikeTimestamp> for Stop {
 
 impl Args {
     pub fn run(self, admin: &mut Admin, out: &mut Output, as_json: bool) -> Result<(), Stop> {
+        if let Position::Time(time_ms) = self.before
+            && time_ms > now_ms()
+        {
+            return Err(Stop::Failed(
+                "that time is in the future; to delete every record, use --before end".into(),
+            ));
+        }
         let partitions =
             select_partitions(admin, std::slice::from_ref(&self.topic), &self.partition)?;
         let cuts = resolve::<Stop>(admin, partitions, self.before)?;
@@ -43,6 +50,10 @@ impl Args {
                  delete every record with --before end",
                 short.partition, short.log.end
             )));
+        }
+        let emptied = (cuts.iter()).filter(|it| it.offset == it.log.end && !it.log.is_empty());
+        for warning in emptied.filter_map(|it| it.warning.as_ref()) {
+            print_note(format_args!("warning: {warning}"));
         }
         let deleted = |each: &Resolved| each.offset - each.log.start;
         let entries = cuts.iter().map(|each| {

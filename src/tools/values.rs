@@ -52,8 +52,8 @@ pub fn parse_size(text: &str) -> Option<u64> {
 pub fn parse_time(text: &str) -> Result<i64, String> {
     let text = text.trim();
     let ago = || {
-        let age = humantime::parse_duration(text.strip_suffix(" ago").unwrap_or(text)).ok()?;
-        Some(now_ms().saturating_sub(age.as_millis().try_into().unwrap_or(i64::MAX)))
+        let age_ms = count_time(text.strip_suffix(" ago").unwrap_or(text), 1, "").ok()?;
+        Some(now_ms().saturating_sub(age_ms.try_into().unwrap_or(i64::MAX)))
     };
     let time_ms = (text.strip_prefix('@').and_then(parse_offset))
         .or_else(|| calendar_time_ms(text))
@@ -146,7 +146,7 @@ pub fn parse_setting(name: &str, typed: &str) -> Result<String, String> {
 
 fn count_time(text: &str, unit_ms: u64, unit_name: &str) -> Result<u128, String> {
     // The library reads `M` as months, which nobody who means minutes would notice.
-    if text.ends_with('M') {
+    if text.contains('M') {
         return Err("write min for minutes, or months".to_owned());
     }
     let time = humantime::parse_duration(text)
@@ -244,7 +244,7 @@ mod tests {
         let age_ms = now_ms() - parse_time("2 hours ago").unwrap();
         assert!((7_100_000..7_300_000).contains(&age_ms), "{age_ms}");
         let bad = "|-1|+5|@|@-5|yesterday|99999999999999999999|2026-02-30|01-02-26|01/02/2026|\
-                   2026-01-31 12:00 CET|2026-01-31 1:00 PM";
+                   2026-01-31 12:00 CET|2026-01-31 1:00 PM|15M";
         for text in bad.split('|') {
             assert!(parse_position(text).is_err(), "{text:?}");
         }

@@ -25,7 +25,7 @@ pub(crate) struct GroupOffsets {
     pub info: GroupInfo,
     /// A committed offset is a `start_offset` without a `lag`.
     pub offsets: Vec<ShareOffset>,
-    /// Why only what ListGroups said is known.
+    /// Why its members, and perhaps its offsets, are missing.
     pub error: Option<Error>,
 }
 
@@ -84,10 +84,17 @@ impl Admin {
             let id = each.group_id.as_str();
             let described = match (infos.remove(id), offsets.remove(id)) {
                 (Some(info), Some(offsets)) => Ok((info, offsets)),
-                (None, _) if kind == GroupKind::Other => Err(Error::config(format_args!(
-                    "a group of type {} cannot be described",
-                    each.group_type
-                ))),
+                (None, offsets) if kind == GroupKind::Other => {
+                    groups.push(GroupOffsets {
+                        info: GroupInfo::of_listed(each),
+                        offsets: offsets.unwrap_or_default(),
+                        error: Some(Error::config(format_args!(
+                            "the members of a group of type {} cannot be described",
+                            each.group_type
+                        ))),
+                    });
+                    continue;
+                }
                 // It has moved or changed its kind, or the broker is too old for batches.
                 _ => self.group_offsets(id).map(|it| (it.info, it.offsets)),
             };

@@ -29,6 +29,7 @@ pub(crate) struct TransactionInfo {
 }
 
 /// A producer, as one partition sees it.
+#[derive(Clone)]
 pub(crate) struct ActiveProducer {
     pub partition: TopicPartition,
     pub id: i64,

@@ -139,6 +139,8 @@ fn a_topic_is_trimmed_only_on_request_and_shows_its_size() {
         1,
         "looks like a timestamp",
     );
+    shell.fails("topic trim t --before 2999-01-01 --execute", 1, "future");
+    shell.fails("topic trim t --before 15M --execute", 2, "expected start");
     shell.ok("topic trim t --before 1d --execute");
     assert_eq!([0, 1].map(|it| client.start_offset("t", it)), [0, 0]);
     shell.ok("topic trim t -p 1 --before 3 --execute");
@@ -194,6 +196,10 @@ fn a_stuck_group_is_found_and_moved_past_one_record() {
         "past 1 already",
     );
     assert_eq!(shell.ok("consume t -g billing -e"), "next\n");
+
+    let early = batch_of(Compression::None, now_ms() + 600_000, &["early"]);
+    client.append("t", 0, early);
+    assert_eq!(shell.json("group describe billing --time-lag")["lag_ms"], 1);
 }
 
 #[test]
