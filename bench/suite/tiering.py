@@ -166,6 +166,7 @@ def empty_cache(rig: Rig) -> None:
     rig.leader.stop()
     rig.brokers.launch()
     rig.brokers.wait_until_whole()
+    rig.session.sync()
 
 
 def live(
@@ -199,6 +200,7 @@ def backlog(session: Session, arguments: argparse.Namespace) -> list[Row]:
                 "bare": partial(download, it),
                 "read": partial(consume, it),
             }
+            empty_cache(it)
             calm_p99, _ = live(it, arguments, f"calm-{number}", None)
             figures.setdefault("calm p99", []).append(calm_p99)
             for name in sorted(readers, reverse=bool(number % 2)):
