@@ -1,6 +1,7 @@
 //! Checks each request, calls its handler, and makes the response.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -60,19 +61,30 @@ struct Credentials {
 }
 
 impl Routes {
-    pub async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Reply, Infallible> {
-        let mut reply = self.try_answer(request).await.unwrap_or_else(|error| {
-            let mut reply = json_reply(&json!({"error": error.message}));
-            *reply.status_mut() = error.status;
-            reply
-        });
+    pub async fn answer(
+        self: Arc<Self>,
+        peer: IpAddr,
+        request: Request<Incoming>,
+    ) -> Result<Reply, Infallible> {
+        let mut reply = self
+            .try_answer(peer, request)
+            .await
+            .unwrap_or_else(|error| {
+                let mut reply = json_reply(&json!({"error": error.message}));
+                *reply.status_mut() = error.status;
+                reply
+            });
         for (name, value) in COMMON_HEADERS {
             reply = with_header(reply, HeaderName::from_static(name), value);
         }
         Ok(reply)
     }
 
-    async fn try_answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Reply, ApiError> {
+    async fn try_answer(
+        self: Arc<Self>,
+        peer: IpAddr,
+        request: Request<Incoming>,
+    ) -> Result<Reply, ApiError> {
         let (head, body) = request.into_parts();
         self.guard.check_host(&head.headers)?;
         if let (&Method::GET | &Method::HEAD, Some((kind, content))) =
@@ -87,12 +99,14 @@ impl Routes {
             Method::POST => read_body(&head, body, max_bytes).await?,
             _ => Bytes::new(),
         };
-        let handler = tokio::task::spawn_blocking(move || self.dispatch(&head, &body, session));
+        let handler =
+            tokio::task::spawn_blocking(move || self.dispatch(peer, &head, &body, session));
         (handler.await).map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?
     }
 
     fn dispatch(
         &self,
+        peer: IpAddr,
         head: &Parts,
         body: &[u8],
         session: Option<Arc<Session>>,
@@ -102,7 +116,7 @@ impl Routes {
         let route = (head.method.as_str(), name);
         let session = match (route, session) {
             (("GET", "session"), session) => return Ok(self.describe(session.as_deref())),
-            (("POST", "login"), _) => return self.log_in(from_json(body)?),
+            (("POST", "login"), _) => return self.log_in(peer, from_json(body)?),
             (("POST", "logout"), _) => return self.log_out(head),
             (_, None) => return Err(ApiError::new(StatusCode::UNAUTHORIZED, "log in first")),
             (_, Some(session)) => session,
@@ -145,8 +159,12 @@ impl Routes {
         }))
     }
 
-    fn log_in(&self, Credentials { user, password }: Credentials) -> Result<Reply, ApiError> {
-        let token = (self.sessions.logins()?).log_in(user, Secret::new(password))?;
+    fn log_in(
+        &self,
+        peer: IpAddr,
+        Credentials { user, password }: Credentials,
+    ) -> Result<Reply, ApiError> {
+        let token = (self.sessions.logins()?).log_in(peer, user, Secret::new(password))?;
         Ok(self.set_cookie(&token))
     }
 

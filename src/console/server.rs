@@ -1,7 +1,7 @@
 //! The listener: where the console may listen, TLS, and the limits on connections.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -137,7 +137,7 @@ async fn expire_sessions(routes: Arc<Routes>) {
 async fn accept(listener: tokio::net::TcpListener, tls: Option<TlsAcceptor>, routes: Arc<Routes>) {
     let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(permit) = permits.clone().acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
+        let Ok((stream, peer)) = listener.accept().await else {
             sleep(ACCEPT_BACKOFF).await;
             continue;
         };
@@ -146,10 +146,10 @@ async fn accept(listener: tokio::net::TcpListener, tls: Option<TlsAcceptor>, rou
         tokio::spawn(async move {
             let _ = stream.set_nodelay(true);
             match tls {
-                None => serve(stream, routes).await,
+                None => serve(stream, peer.ip(), routes).await,
                 Some(tls) => {
                     if let Ok(Ok(stream)) = timeout(HEAD_TIMEOUT, tls.accept(stream)).await {
-                        serve(stream, routes).await;
+                        serve(stream, peer.ip(), routes).await;
                     }
                 }
             }
@@ -158,8 +158,8 @@ async fn accept(listener: tokio::net::TcpListener, tls: Option<TlsAcceptor>, rou
     }
 }
 
-async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, routes: Arc<Routes>) {
-    let service = service_fn(|request| routes.clone().answer(request));
+async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, peer: IpAddr, routes: Arc<Routes>) {
+    let service = service_fn(|request| routes.clone().answer(peer, request));
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(HEAD_TIMEOUT)

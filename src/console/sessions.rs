@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use hyper::StatusCode;
-use tokio::sync::Semaphore;
 use uuid::Uuid;
 
 use super::error::ApiError;
@@ -22,8 +22,9 @@ const MAX_USERS: usize = 32;
 const MAX_SESSIONS_PER_USER: usize = 8;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 const LIFETIME: Duration = Duration::from_secs(12 * 60 * 60);
-/// Together these hold guessing to four passwords a second.
-const MAX_CONCURRENT_LOGINS: usize = 4;
+/// With the delay, these hold guessing to so many passwords a second. One address cannot take all turns.
+const MAX_CONCURRENT_LOGINS: usize = 16;
+const MAX_CONCURRENT_LOGINS_PER_ADDRESS: usize = 2;
 const FAILED_LOGIN_DELAY: Duration = Duration::from_secs(1);
 
 /// A tail holds it weakly, and so ends with it.
@@ -43,7 +44,8 @@ pub struct Logins {
     connection: ConnectionConfig,
     mechanism: Mechanism,
     sampling: Sampling,
-    attempts: Semaphore,
+    /// The address of each login that is under way.
+    attempts: Mutex<Vec<IpAddr>>,
     by_token: Mutex<HashMap<String, Entry>>,
 }
 
@@ -52,6 +54,20 @@ struct Entry {
     password: Secret,
     started_at: Instant,
     used_at: Instant,
+}
+
+struct Attempt<'a> {
+    logins: &'a Logins,
+    peer: IpAddr,
+}
+
+impl Drop for Attempt<'_> {
+    fn drop(&mut self) {
+        let mut attempts = self.logins.attempts();
+        if let Some(index) = attempts.iter().position(|it| *it == self.peer) {
+            attempts.swap_remove(index);
+        }
+    }
 }
 
 impl Sessions {
@@ -68,7 +84,7 @@ impl Sessions {
             connection,
             mechanism,
             sampling,
-            attempts: Semaphore::new(MAX_CONCURRENT_LOGINS),
+            attempts: Mutex::default(),
             by_token: Mutex::default(),
         })))
     }
@@ -111,10 +127,25 @@ impl Logins {
         entries
     }
 
+    fn attempts(&self) -> MutexGuard<'_, Vec<IpAddr>> {
+        self.attempts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn begin_attempt(&self, peer: IpAddr) -> Option<Attempt<'_>> {
+        let mut attempts = self.attempts();
+        let own = attempts.iter().filter(|it| **it == peer).count();
+        (attempts.len() < MAX_CONCURRENT_LOGINS && own < MAX_CONCURRENT_LOGINS_PER_ADDRESS).then(
+            || {
+                attempts.push(peer);
+                Attempt { logins: self, peer }
+            },
+        )
+    }
+
     /// Returns the new session's token. This blocks.
-    pub fn log_in(&self, name: String, password: Secret) -> Result<String, ApiError> {
-        let busy = |_| ApiError::busy("too many logins are under way; try again");
-        let _attempt = self.attempts.try_acquire().map_err(busy)?;
+    pub fn log_in(&self, peer: IpAddr, name: String, password: Secret) -> Result<String, ApiError> {
+        let busy = || ApiError::busy("too many logins are under way; try again");
+        let _attempt = self.begin_attempt(peer).ok_or_else(busy)?;
         let login = Login::new(self.mechanism, &name, password.clone());
         let connection = self.connection.clone().with_login(login);
         if let Err(error) = Admin::connect(connection.clone()) {
@@ -195,6 +226,17 @@ mod tests {
         );
         let others = (0..MAX_USERS).filter(|it| admit(&sessions, &it.to_string()).is_ok());
         assert_eq!(others.count(), MAX_USERS - 1);
+    }
+
+    #[test]
+    fn guesses_from_one_address_leave_others_their_turn() {
+        let sessions = sessions();
+        let begin = |host| (sessions.logins().unwrap()).begin_attempt([127, 0, 0, host].into());
+        let guesses = Vec::from_iter((0..100).filter_map(|_| begin(1)));
+        let others = Vec::from_iter((2..100).filter_map(begin));
+        assert_eq!((guesses.len(), others.len()), (2, 14));
+        drop(guesses);
+        assert!(begin(1).is_some());
     }
 
     #[test]

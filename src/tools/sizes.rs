@@ -11,6 +11,8 @@ use crate::client::{Admin, Error, PartitionInfo, TopicInfo};
 pub struct Sizes {
     /// By topic, then by partition and broker.
     bytes: HashMap<String, BTreeMap<(i32, i32), u64>>,
+    /// Whether any broker answered, which shows that this user may describe the cluster.
+    pub is_answered: bool,
     /// The live brokers that did not answer, or that this user may not ask.
     pub failures: Vec<(i32, Error)>,
 }
@@ -22,6 +24,7 @@ impl Sizes {
         for broker in admin.cluster()?.brokers {
             match admin.log_dirs_once(broker.id, only) {
                 Ok(dirs) => {
+                    sizes.is_answered = true;
                     for replica in dirs.into_iter().flat_map(|dir| dir.replicas) {
                         let topic = sizes.bytes.entry(replica.partition.topic).or_default();
                         topic.insert((replica.partition.partition, broker.id), replica.size_bytes);

@@ -177,7 +177,7 @@ pub struct Produce {
     partition: Option<i32>,
     key: Option<String>,
     value: Option<String>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "short")]
     headers: String,
 }
 

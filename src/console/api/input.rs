@@ -20,7 +20,7 @@ pub fn short<'de, D: Deserializer<'de>>(field: D) -> Result<String, D::Error> {
 pub fn short_or_null<'de, D: Deserializer<'de>>(field: D) -> Result<Option<String>, D::Error> {
     match Option::<String>::deserialize(field)? {
         Some(text) if text.len() > MAX_STRING_BYTES => Err(D::Error::custom(format!(
-            "a name or a setting may have {MAX_STRING_BYTES} bytes"
+            "a name, a setting or the headers may have {MAX_STRING_BYTES} bytes"
         ))),
         text => Ok(text),
     }

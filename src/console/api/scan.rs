@@ -105,6 +105,15 @@ pub fn page(user: &User, request: &ScanRequest) -> Result<Value, ApiError> {
             _ => read_oldest(admin, &selection, &logs, limit)?,
         };
         page.notes.extend(note);
+        // A partition whose leader does not answer keeps its place for the next page.
+        for (&number, bound) in request.resume.iter().flatten() {
+            let read = selection
+                .partitions
+                .binary_search_by_key(&number, |it| it.partition);
+            if read.is_err() {
+                page.resume.insert(number, parse_offset(bound)?);
+            }
+        }
         Ok(page.into_json(request.mode))
     })
 }

@@ -59,7 +59,7 @@ impl Snapshot {
         let admin = &mut Admin::connect(connection)?;
         let (cluster, listed) = (admin.cluster()?, admin.topics()?);
         let sizes = Sizes::gather(admin, None)?;
-        let may_describe_cluster = sizes.failures.len() < cluster.brokers.len();
+        let may_describe_cluster = sizes.is_answered;
         let failures = sizes.failures.iter().filter(|(_, error)| !is_denial(error));
         let mut warnings =
             Vec::from_iter(failures.map(|(_, it)| format!("Sizes are missing: {it}")));

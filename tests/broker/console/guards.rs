@@ -84,6 +84,8 @@ fn bad_and_oversized_requests_get_a_reason() {
         scan[field] = value;
         console.post("records", &scan).fails(status, words);
     }
+    let headers = json!({"topic": "orders", "headers": "a=\n".repeat(20_000)});
+    (console.post("preview/produce", &headers)).fails(400, "32767 bytes");
     let huge = " ".repeat((2 << 20) + 1);
     (console.send("POST /api/records", &[], &huge)).fails(413, "2048 KiB");
 }

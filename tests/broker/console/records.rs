@@ -55,6 +55,11 @@ fn pages_hold_each_record_once_and_in_the_order_of_time() {
     let matches = || [1].into_iter().chain(10..20);
     assert_eq!(search("oldest"), in_sevens(matches().collect()));
     assert_eq!(search("newest"), in_sevens(matches().rev().collect()));
+
+    // No leader answers for partition 9.
+    let unread = json!({"topic": "orders", "mode": "oldest", "resume": {"0": "5", "9": "2"}});
+    let page = console.post("records", &unread).ok();
+    assert_eq!(page["resume"], json!({"9": "2"}));
 }
 
 #[test]
