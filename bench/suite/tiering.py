@@ -110,13 +110,17 @@ def link_from(store: wire.Address, mbit: int | None) -> Iterator[None]:
     if not mbit:
         yield
         return
-    run("tc", *"qdisc add dev lo root handle 1: htb".split())
-    run("tc", *f"class add dev lo classid 1:1 htb rate {mbit}mbit burst 256k cburst 256k".split())
-    run("tc", *f"filter add dev lo u32 match ip sport {store[1]} 0xffff flowid 1:1".split())
+
+    def tc(command: str) -> None:
+        run("tc", *command.split())
+
+    tc("qdisc add dev lo root handle 1: htb")
+    tc(f"class add dev lo classid 1:1 htb rate {mbit}mbit burst 256k cburst 256k")
+    tc(f"filter add dev lo u32 match ip sport {store[1]} 0xffff flowid 1:1")
     try:
         yield
     finally:
-        run("tc", *"qdisc del dev lo root".split())
+        tc("qdisc del dev lo root")
 
 
 @contextlib.contextmanager
@@ -156,7 +160,7 @@ def download(rig: Rig, seconds: float) -> float:
 def consume(rig: Rig, seconds: float) -> float:
     """MiB/s of a reader from the topic's start, for at most so long."""
     flags = ["--producers=0", "--rate=0", "--warmup=0s", f"--duration={seconds * 1000:.0f}ms"]
-    # Given the broker's process, a run would end with a sync of its whole disk, and so of the cache.
+    # Told the broker's directory, a run would end with a sync of that disk, and so of the cache.
     flags += [f"--bootstrap-server={rig.brokers.bootstrap}", f"--topic={TOPIC}"]
     report = rig.session.bench(f"read-{next(READS)}", workload_file("backlog-none"), *flags)
     return float(report["consumed_mib_per_sec"])
