@@ -40,7 +40,8 @@ fn require_size(name: &str, bytes: usize) -> Result<(), Error> {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ConnectionConfig {
-    /// `host:port` pairs, separated by commas. The default port is 9092. One that answers is enough to find the rest.
+    /// `host:port` pairs, separated by commas. The default port is 9092. One that answers is enough to
+    /// find the rest.
     pub bootstrap_servers: String,
     /// The name that brokers know this client by. Default: `hayase`.
     pub client_id: String,

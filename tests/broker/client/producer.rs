@@ -209,7 +209,7 @@ fn bad_settings_and_addresses_are_named() {
             .to_string()
             .contains("needs acks=all")
     );
-    for address in ["", "no-port", "host:99999", "a:1,,b:2", "SSL://host:1"] {
+    for address in ["", "9092", "host:99999", "a:1,,b:2", "SSL://host:1"] {
         assert_eq!(
             Admin::connect(address).unwrap_err().kind(),
             ErrorKind::Config,

@@ -114,8 +114,11 @@ fn groups_of_every_kind_have_members() {
     let kinds = column(&groups["rows"], "/kind");
     assert_eq!(kinds, json!(["classic", "consumer", "share"]));
     for id in ["a", "b", "c"] {
-        let members = console.get(&format!("members?group={id}")).ok();
-        assert_eq!(column(&members["rows"], "/assignment"), json!(["orders-0"]));
+        wait_until(&format!("the member of {id} to be assigned"), || {
+            member.poll(Duration::from_millis(10)).unwrap();
+            let members = console.get(&format!("members?group={id}")).ok();
+            column(&members["rows"], "/assignment") == json!(["orders-0"])
+        });
     }
 }
 
