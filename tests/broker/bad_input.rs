@@ -17,9 +17,9 @@ use crate::support::*;
 /// Fails if the broker's peak memory grows by 32 MiB during `action`.
 #[track_caller]
 fn within_memory(broker: &Broker, what: &str, action: impl FnOnce()) {
-    let before = broker.memory_bytes("VmHWM");
+    let before = broker.peak_memory_bytes();
     action();
-    let grown_mib = broker.memory_bytes("VmHWM").saturating_sub(before) >> 20;
+    let grown_mib = broker.peak_memory_bytes().saturating_sub(before) >> 20;
     assert!(grown_mib < 32, "{what} took {grown_mib} MiB");
 }
 

@@ -349,7 +349,7 @@ fn a_long_name_over_many_partitions_costs_only_its_connection() {
         client.send(version, &fetch);
         client.assert_closed();
     }
-    assert!(broker.memory_bytes("VmHWM") < 100 << 20);
+    assert!(broker.peak_memory_bytes() < 64 << 20);
 }
 
 #[test]
@@ -366,7 +366,7 @@ fn a_parked_fetch_does_not_keep_its_frame() {
     };
     let _parked: Vec<_> = (0..6).map(park).collect();
     wait_until("the frames to be freed", || {
-        broker.memory_bytes("VmRSS") < 80 << 20
+        broker.memory_bytes("RssAnon") < 60 << 20
     });
 }
 

@@ -223,7 +223,13 @@ impl Broker {
         });
     }
 
-    /// A size from `/proc/PID/status`, such as `VmHWM`, the most memory ever resident.
+    /// The most memory ever resident, without the binary. How much of that is mapped varies with the
+    /// page cache.
+    pub fn peak_memory_bytes(&self) -> usize {
+        (self.memory_bytes("VmHWM")).saturating_sub(self.memory_bytes("RssFile"))
+    }
+
+    /// A size from `/proc/PID/status`, such as `RssAnon`.
     pub fn memory_bytes(&self, field: &str) -> usize {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
         let line = status.lines().find(|line| line.starts_with(field)).unwrap();

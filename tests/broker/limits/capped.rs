@@ -67,7 +67,7 @@ impl Capped {
     /// The budget is half of the cap, and here the broker stores next to nothing.
     #[track_caller]
     pub fn assert_stayed_within_budget(&self) {
-        let peak_bytes = self.memory_bytes("VmHWM") - self.memory_bytes("RssFile");
+        let peak_bytes = self.peak_memory_bytes();
         println!("{} MiB at the peak, without code", peak_bytes >> 20);
         assert!(peak_bytes < self.cap_bytes / 2);
     }

@@ -76,11 +76,14 @@ fn a_follower_fetches_no_more_than_it_can_hold_while_its_disk_stands_still() {
         }
     };
     append_to_all(b"first", -1);
-    let before = cluster.node(follower).memory_bytes("VmHWM");
+    let before = cluster.node(follower).peak_memory_bytes();
     let frozen = volume.freeze();
     append_to_all(&vec![7; 1_000_000], 1);
     drop(frozen);
     append_to_all(b"last", -1);
-    let grown = cluster.node(follower).memory_bytes("VmHWM") - before;
+    let grown = cluster
+        .node(follower)
+        .peak_memory_bytes()
+        .saturating_sub(before);
     assert!(grown < 16 << 20, "{grown}");
 }
