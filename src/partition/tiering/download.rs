@@ -67,9 +67,11 @@ where
         let (owned, entry) = (partition.clone(), entry.clone());
         let download = download(owned.clone(), entry.clone());
         partition.env().spawn(async move {
-            let result = download
-                .await
-                .inspect_err(|it| report_failure(&owned, "download from", it));
+            let result = download.await.inspect_err(|error| {
+                // With a throttle of its own, so that failing uploads cannot hide a damaged object.
+                warn_throttled!("cannot download from {owned}: {error}");
+                owned.env().record(ReplicaEvent::RemoteFailed);
+            });
             let outcome = result.ok().flatten().ok_or(Unavailable);
             if outcome.is_err() {
                 entry.place.take();
