@@ -1,6 +1,7 @@
 //! The blocking producer: an engine, and a background thread that drives it.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -9,13 +10,17 @@ use super::background::{Background, BackgroundTask};
 use super::engine::{Poller, ProducerEngine, QueuedRecord, SendError};
 use super::{Error, ProducerConfig, ProducerRecord};
 
-/// A batch's first offset or its failure, shared by the deliveries of all its records.
-type Outcome = Arc<OnceLock<Result<Option<i64>, Error>>>;
+/// For each piece of a batch, the index of its first record, and that record's offset or the failure.
+/// Only a batch that was split has several.
+type Pieces = Vec<(usize, Result<Option<i64>, Error>)>;
+
+/// Shared by the deliveries of all records of a batch, and set once its last piece has an outcome.
+type Outcome = Arc<OnceLock<Pieces>>;
 
 pub(super) struct ProducerShared {
     pub engine: ProducerEngine,
-    /// By batch.
-    outcomes: BTreeMap<u64, Outcome>,
+    /// By batch, with the pieces that have been reported so far.
+    outcomes: BTreeMap<u64, (Outcome, Pieces)>,
     /// The first failure since the last flush.
     failure: Option<Error>,
 }
@@ -27,8 +32,12 @@ impl BackgroundTask for ProducerShared {
             if let Err(error) = &ack.result {
                 self.failure.get_or_insert_with(|| error.clone());
             }
-            if let Some(outcome) = self.outcomes.remove(&ack.batch) {
-                outcome.get_or_init(|| ack.result);
+            if let Entry::Occupied(mut pending) = self.outcomes.entry(ack.batch) {
+                pending.get_mut().1.push((ack.first_record, ack.result));
+                if ack.is_last_piece {
+                    let (outcome, pieces) = pending.remove();
+                    outcome.get_or_init(|| pieces);
+                }
             }
         });
     }
@@ -88,7 +97,7 @@ impl Producer {
                     batch,
                     index,
                 }) => {
-                    let outcome = Arc::clone(state.outcomes.entry(batch).or_default());
+                    let outcome = Arc::clone(&state.outcomes.entry(batch).or_default().0);
                     Some(Ok(Delivery {
                         outcome,
                         partition,
@@ -153,10 +162,11 @@ impl Delivery {
     /// Waits until the record is acknowledged or has failed. After a failure,
     /// [`Error::outcome_unknown`] says whether it may be in the log all the same.
     pub fn wait(&self) -> Result<Receipt, Error> {
-        let first_offset = self.outcome.wait().clone()?;
+        let pieces = self.outcome.wait();
+        let (first_record, result) = &pieces[pieces.partition_point(|it| it.0 <= self.index) - 1];
         Ok(Receipt {
             partition: self.partition,
-            offset: first_offset.map(|first| first + self.index as i64),
+            offset: (result.clone()?).map(|first| first + (self.index - first_record) as i64),
         })
     }
 

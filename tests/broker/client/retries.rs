@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use hayase::client::{
-    Consumer, ConsumerConfig, Delivery, ErrorKind, Position, Producer, ProducerConfig,
-    ProducerRecord,
+    Consumer, ConsumerConfig, Delivery, ErrorKind, Header, Position, Producer, ProducerConfig,
+    ProducerRecord, TransactionalConfig, TransactionalProducer,
 };
 use hayase::protocol::ErrorCode;
 use kafka_protocol::messages::ApiKey;
@@ -139,6 +139,62 @@ fn a_refused_batch_fails_alone() {
     assert!(deliveries[1].wait().is_err());
     assert_eq!(mock.numbers(0), [0, 2, 3, 4, 5, 6, 7]);
     producer.flush().expect("a failure is reported once");
+}
+
+#[test]
+fn batches_that_are_too_large_are_split_and_only_a_record_that_is_fails() {
+    let (broker, address) = start();
+    let large = Vec::from_iter((0..2000).map(|_| fastrand::u8(..)));
+    let headers = [Header::new("from", Some(b"web"))];
+    for codec in ["none", "gzip"] {
+        let limit = [("max.message.bytes", Some("1000"))];
+        let mut admin = create(&address, codec, 1);
+        admin.alter_topic_config(codec, &limit).unwrap();
+        let mut config = ProducerConfig::new(address.as_str());
+        (config.compression, config.batch_records) = (codec.parse().unwrap(), 600);
+        config.linger = Duration::from_secs(60);
+        let producer = Producer::connect(config).unwrap();
+        // The producer's first batch fits, so that the later ones are sent several at once.
+        let mut deliveries = send(&producer, codec, 1, 0..1);
+        producer.flush().unwrap();
+        deliveries.extend(send(&producer, codec, 1, 1..1000));
+        let refused = producer.send(codec, ProducerRecord::new().value(&large));
+        let marked = ProducerRecord::new().key("k").value("1000");
+        deliveries.extend(producer.send(codec, marked.headers(&headers).timestamp_ms(7)));
+        deliveries.extend(send(&producer, codec, 1, 1001..2000));
+        producer.flush().unwrap_err();
+        let error = refused.unwrap().wait().unwrap_err();
+        assert_eq!((error.code(), error.outcome_unknown()), (Some(10), false));
+        assert_in_place(&deliveries, 1);
+        let read = take(&mut reader(&address, codec, 1), 2000, |it| {
+            let parts = (it.key(), it.timestamp_ms(), it.headers().eq(headers));
+            (number_in(it), parts == (Some(b"k"), 7, true))
+        });
+        assert!(read.into_iter().eq((0..2000).map(|it| (it, it == 1000))));
+        assert_eq!(broker.client().end_offset(codec, 0), 2000);
+    }
+
+    let mut config = TransactionalConfig::new(address.as_str(), "splitter");
+    config.producer.linger = Duration::from_secs(60);
+    let mut producer = TransactionalProducer::connect(config).unwrap();
+    let transaction = producer.begin().unwrap();
+    let send = |_| transaction.send("none", ProducerRecord::new().value("tea"));
+    let deliveries = Vec::from_iter((0..500).flat_map(send));
+    transaction.commit().unwrap();
+    let offsets = deliveries.iter().flat_map(|it| it.wait().unwrap().offset);
+    assert!(offsets.eq(2000..2500));
+}
+
+#[test]
+fn a_batch_that_may_have_been_written_is_not_split() {
+    let mock = Mock::start(1);
+    let too_large = Fault::Refuse(ErrorCode::MessageTooLarge);
+    mock.state().faults = [Fault::WriteThenHangUp, too_large].into();
+    let mut config = ProducerConfig::new(mock.address());
+    (config.batch_records, config.linger) = (4, Duration::from_secs(60));
+    let deliveries = send(&Producer::connect(config).unwrap(), TOPIC, 1, 0..8);
+    assert!(deliveries[3].wait().unwrap_err().outcome_unknown());
+    assert_eq!(mock.numbers(0), Vec::from_iter(0..8));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The producer's engine: it partitions records, accumulates them in batches, and reports each
 //! batch's outcome.
 
+mod batch;
 mod dispatch;
 mod queue;
 mod request;
@@ -11,8 +12,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 use smallvec::SmallVec;
 
+use self::batch::{BatchContents, ProducerBatch, ProducerIdentity};
 use self::dispatch::RequestBuilder;
-use self::queue::{BatchContents, PartitionQueue, ProducerBatch, ProducerIdentity};
+use self::queue::PartitionQueue;
 use self::request::{ProducerRequest, RequestBatch};
 pub(in crate::client) use self::transaction::GroupOffsets;
 use self::transaction::TransactionManager;
@@ -46,10 +48,13 @@ pub(crate) enum SendError {
     Failed(Error),
 }
 
-/// The outcome of one batch.
+/// The outcome of one batch, or of one piece of a batch that was split.
 pub(crate) struct BatchOutcome<'a> {
     pub partition: i32,
     pub batch: u64,
+    /// The [`QueuedRecord::index`] of its first record.
+    pub first_record: usize,
+    pub is_last_piece: bool,
     /// The tag passed with each record, in order.
     pub tags: &'a [u64],
     /// The first record's offset, if the broker named it.
@@ -468,6 +473,8 @@ impl ProducerEngine {
             } = self.queues[queue];
             let ProducerBatch {
                 id,
+                first_record,
+                is_last_piece,
                 mut tags,
                 outcome: Some(outcome),
                 ..
@@ -480,6 +487,8 @@ impl ProducerEngine {
             report(BatchOutcome {
                 partition,
                 batch: id,
+                first_record,
+                is_last_piece,
                 tags: &tags,
                 result,
             });

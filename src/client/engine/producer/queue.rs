@@ -10,6 +10,8 @@
 //! - When the broker cannot continue the sequence, the partition starts again under a new producer
 //!   id. A batch that may be in the log under the old one is not sent again: it fails, with its
 //!   outcome unknown.
+//! - A batch that is too large is split, unless it may be in the log. Its pieces cover the same
+//!   sequence numbers, so the batches behind it stay as they are.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -18,64 +20,14 @@ use bytes::Bytes;
 
 use super::super::cluster::{LinkId, RETRY_BACKOFF};
 use super::super::topics::TopicKey;
+use super::batch::{BatchKey, ProducerBatch, ProducerIdentity, sequence_after};
 use crate::client::config::RETRY_WINDOW;
 use crate::client::{Error, ErrorKind};
-use crate::protocol::batch::{BatchBuilder, BatchHeader, HEADER_BYTES};
-use crate::protocol::{ErrorCode, ProducerId};
+use crate::protocol::ErrorCode;
 
 /// How long the broker is assumed to keep this producer's state after an acknowledgement. Far below
 /// `producer.id.expiration.ms`.
 const PRODUCER_STATE_LIFETIME: Duration = Duration::from_secs(30);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct ProducerIdentity {
-    pub id: ProducerId,
-    pub epoch: i16,
-    pub is_transactional: bool,
-}
-
-pub(super) enum BatchContents {
-    Building(BatchBuilder),
-    Sealed(Bytes),
-}
-
-pub(super) struct ProducerBatch {
-    pub id: u64,
-    pub contents: BatchContents,
-    /// One for each record.
-    pub tags: Vec<u64>,
-    /// Its size before compression, which is what counts against the buffer.
-    pub size_bytes: usize,
-    pub opened_at: Instant,
-    /// It takes no more records.
-    pub full: bool,
-    /// The identity that its sequence number belongs to.
-    stamp: Option<ProducerIdentity>,
-    /// An attempt failed with an unknown outcome.
-    maybe_written: bool,
-    pub outcome: Option<Result<Option<i64>, Error>>,
-}
-
-impl ProducerBatch {
-    pub fn new(id: u64, builder: BatchBuilder, tags: Vec<u64>, opened_at: Instant) -> Self {
-        Self {
-            id,
-            contents: BatchContents::Building(builder),
-            tags,
-            size_bytes: 0,
-            opened_at,
-            full: false,
-            stamp: None,
-            maybe_written: false,
-            outcome: None,
-        }
-    }
-
-    fn fail(&mut self, error: Error) {
-        self.full = true;
-        self.outcome = Some(Err(error.with_outcome_unknown(self.maybe_written)));
-    }
-}
 
 pub(super) struct PartitionQueue {
     pub topic: TopicKey,
@@ -97,6 +49,9 @@ pub(super) struct PartitionQueue {
     /// Why the broker cannot continue the present identity's sequence.
     sequence_error: Option<Error>,
     acknowledged_at: Option<Instant>,
+    /// Half the size of the smallest batch that was too large. A larger one is split before it is
+    /// sent, so that only a few are refused.
+    max_batch_bytes: usize,
 }
 
 impl PartitionQueue {
@@ -116,6 +71,7 @@ impl PartitionQueue {
             next_sequence: 0,
             sequence_error: None,
             acknowledged_at: None,
+            max_batch_bytes: usize::MAX,
         }
     }
 
@@ -160,7 +116,7 @@ impl PartitionQueue {
         Ok(self.batches.get(self.sent))
     }
 
-    /// Marks the batch that [`Self::next`] gave as in flight, and returns its id and bytes.
+    /// Marks the batch that [`Self::next`] gave as in flight, and returns its key and bytes.
     /// `fresh` is the identity to take if the partition has none. A buffer that compression has
     /// freed goes to `recycle`.
     pub fn send(
@@ -168,7 +124,7 @@ impl PartitionQueue {
         link: LinkId,
         fresh: Option<ProducerIdentity>,
         recycle: impl FnOnce(Vec<u8>),
-    ) -> (u64, Bytes) {
+    ) -> (BatchKey, Bytes) {
         self.identity = self.identity.or(fresh);
         let batch = &mut self.batches[self.sent];
         let stamp = self
@@ -176,43 +132,32 @@ impl PartitionQueue {
             .filter(|identity| batch.stamp != Some(*identity))
             .map(|identity| {
                 let sequence = self.next_sequence;
-                self.next_sequence = sequence.wrapping_add(batch.tags.len() as i32) & i32::MAX;
+                self.next_sequence = sequence_after(sequence, batch.tags.len());
                 (identity, sequence)
             });
-        let bytes = match (
-            std::mem::replace(&mut batch.contents, BatchContents::Sealed(Bytes::new())),
-            stamp,
-        ) {
-            (BatchContents::Building(mut builder), stamp) => {
-                if let Some((identity, sequence)) = stamp {
-                    builder.set_producer(identity.id, identity.epoch, sequence);
-                    if identity.is_transactional {
-                        builder.set_transactional();
-                    }
-                }
-                builder.finish_recycling(recycle)
+        batch.seal(stamp, recycle);
+        let (index, max_bytes) = (self.sent, self.max_batch_bytes);
+        while self.batches[index].bytes().len() > max_bytes && self.batches[index].can_split() {
+            let whole = self.batches.remove(index).expect("it is there");
+            for piece in whole.split(max_bytes).into_iter().rev() {
+                self.batches.insert(index, piece);
             }
-            (BatchContents::Sealed(bytes), Some((identity, sequence))) => {
-                restamp(bytes, identity, sequence)
-            }
-            (BatchContents::Sealed(bytes), None) => bytes,
-        };
-        batch.contents = BatchContents::Sealed(bytes.clone());
-        (batch.stamp, batch.full) = (self.identity, true);
-        (self.sent, self.in_flight, self.link) = (self.sent + 1, self.in_flight + 1, link);
-        (batch.id, bytes)
+        }
+        (self.sent, self.in_flight, self.link) = (index + 1, self.in_flight + 1, link);
+        let batch = &self.batches[index];
+        (batch.key(), batch.bytes().clone())
     }
 
     /// Applies the outcome of one attempt. Returns a producer id that must not be used again, and
     /// why.
     pub fn settle(
         &mut self,
-        id: u64,
+        key: BatchKey,
         attempt: Result<Option<i64>, Error>,
         now: Instant,
     ) -> Option<(ProducerIdentity, Error)> {
         self.in_flight -= 1;
-        let index = self.batches.iter().position(|batch| batch.id == id)?;
+        let index = self.batches.iter().position(|batch| batch.key() == key)?;
         let oldest = self
             .batches
             .iter()
@@ -235,7 +180,9 @@ impl PartitionQueue {
                 if out_of_sequence && oldest {
                     self.sequence_error = Some(error.clone());
                 }
-                if !out_of_sequence && !error.is_transient() {
+                if error.refused_with() == Some(ErrorCode::MessageTooLarge) && batch.can_split() {
+                    self.max_batch_bytes = self.max_batch_bytes.min(batch.bytes().len() / 2);
+                } else if !out_of_sequence && !error.is_transient() {
                     batch.fail(error);
                 } else if oldest {
                     self.obstacle = Some(error);
@@ -344,18 +291,4 @@ fn may_have_written(error: &Error) -> bool {
         ErrorKind::Unsupported | ErrorKind::Authentication
     );
     !(before_append || is_about_sequence(error) || never_sent)
-}
-
-fn restamp(bytes: Bytes, identity: ProducerIdentity, base_sequence: i32) -> Bytes {
-    let mut bytes = Vec::from(bytes);
-    let old = BatchHeader::parse(&bytes).expect("the batch was built here");
-    let mut header = BatchHeader {
-        producer_id: identity.id,
-        producer_epoch: identity.epoch,
-        base_sequence,
-        ..old
-    };
-    header.seal(&bytes[HEADER_BYTES..]);
-    bytes[..HEADER_BYTES].copy_from_slice(&header.encode());
-    bytes.into()
 }

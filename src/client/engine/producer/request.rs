@@ -8,6 +8,7 @@ use bytes::{Buf, BufMut, Bytes};
 use super::super::buffers::SendBuffer;
 use super::super::cluster::LinkId;
 use super::super::topics::{TopicCache, TopicKey};
+use super::batch::BatchKey;
 use crate::client::{Acks, Error};
 
 /// Before this version a broker that throttles has done the waiting by the time it replies.
@@ -25,7 +26,7 @@ pub(super) struct RequestBatch {
     pub queue: usize,
     pub topic: TopicKey,
     pub partition: i32,
-    pub batch: u64,
+    pub batch: BatchKey,
     /// Emptied once it is handed to the connection.
     pub bytes: Bytes,
     /// The batch's result in the response.

@@ -23,7 +23,7 @@ use super::super::cluster::{ClusterClient, LinkId, RETRY_BACKOFF};
 use super::super::coordinator::{CoordinatorLink, Route};
 use super::super::wire::{ClientRequest, ResponseFrame, text};
 use super::super::{OffsetAndEpoch, TopicKey, no_later_than};
-use super::queue::ProducerIdentity;
+use super::batch::ProducerIdentity;
 use super::request::ProducerRequest;
 use crate::client::{Error, ErrorKind, TopicPartition};
 use crate::protocol::{ErrorCode, ProducerId};
