@@ -10,7 +10,7 @@ use super::output::{Output, Stop, json, or_dash, table};
 use crate::client::{Admin, ConfigResource, Error, Setting};
 use crate::escape::escaped;
 use crate::tools::names::{nearest, with_nearest};
-use crate::tools::values::explain_setting;
+use crate::tools::values::format_setting;
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -117,18 +117,10 @@ pub(super) fn run(args: AdminArgs<Action>) -> Result<(), Failure> {
     })
 }
 
-/// A value for a table's cell, as in `604800000 (7d)`.
-pub(super) fn shown_value(name: &str, value: Option<&str>) -> String {
-    match value.and_then(|value| Some((value, explain_setting(name, value)?))) {
-        Some((value, explained)) => format!("{value} ({explained})"),
-        None => or_dash(value),
-    }
-}
-
-fn shown(setting: &Setting) -> String {
+pub(super) fn shown(setting: &Setting) -> String {
     match setting.is_sensitive {
         true => HIDDEN.to_owned(),
-        false => shown_value(&setting.name, setting.value.as_deref()),
+        false => or_dash((setting.value.as_ref()).map(|it| format_setting(&setting.name, it))),
     }
 }
 
@@ -179,7 +171,9 @@ fn change(
         return Ok(json(out, &Vec::from_iter(entries))?);
     }
     let rows = changes.map(|(name, old, new)| {
-        let new = new.map_or("(inherited)".to_owned(), |_| shown_value(name, new));
+        let new = new.map_or("(inherited)".to_owned(), |new| {
+            or_dash(Some(format_setting(name, new)))
+        });
         [name.to_owned(), or_dash(old.map(shown)), new]
     });
     table(out, ["SETTING", "OLD", "NEW"], rows)?;

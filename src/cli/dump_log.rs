@@ -8,6 +8,7 @@ use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
 use super::Failure;
+use super::output::counted;
 use crate::escape::escaped;
 use crate::protocol::Offset;
 use crate::protocol::batch::{Batch, BatchHeader, HEADER_BYTES, Marker, Record};
@@ -50,8 +51,7 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
         }
         _ => match dump.faults {
             0 => Ok(()),
-            1 => Err(Failure::new("found 1 fault")),
-            faults => Err(Failure::new(format!("found {faults} faults"))),
+            faults => Err(Failure::new(format!("found {}", counted(faults, "fault")))),
         },
     }
 }

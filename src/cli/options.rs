@@ -8,7 +8,7 @@ use super::output::{Output, Stop, print_note, with_output};
 use super::profiles::{Profiles, problem};
 use crate::client::{Admin, ConnectionConfig, Error};
 use crate::config::CLIENT_VARIABLES;
-pub(super) use crate::load::parse_pair;
+pub(super) use crate::tools::values::parse_pair;
 use crate::tools::values::parse_setting;
 
 pub(super) const POSITION_HELP: &str = "start, end, an offset, a date (2026-01-31), a time \
@@ -95,7 +95,7 @@ fn read_connection(
     path: &Path,
     name: &str,
 ) -> Result<ConnectionConfig, Error> {
-    let (config, unused) = config.read_file_as(path, name)?;
+    let (config, unused) = config.read_file(path, name)?;
     if !unused.is_empty() {
         let unused = unused.join(", ");
         print_note(format_args!(

@@ -275,9 +275,7 @@ impl Args {
     fn record<'a>(&'a self, line: &'a [u8]) -> Option<ProducerRecord<'a>> {
         let (key, value) = match self.key_separator.as_ref().map(String::as_bytes) {
             Some(separator) => {
-                let at = line
-                    .windows(separator.len())
-                    .position(|window| window == separator)?;
+                let at = memchr::memmem::find(line, separator)?;
                 (Some(&line[..at]), &line[at + separator.len()..])
             }
             None => (self.key.as_ref().map(String::as_bytes), line),

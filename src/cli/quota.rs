@@ -3,11 +3,12 @@
 use serde_json::{Map, Value, json};
 
 use super::Failure;
-use super::config::shown_value;
+
 use super::options::{AdminArgs, parse_setting_pair};
 use super::output::{Output, Stop, json, table};
 use crate::client::{Admin, Quota, QuotaEntity};
 use crate::tools::names::nearest;
+use crate::tools::values::format_setting;
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -184,7 +185,7 @@ fn print(quotas: &[Quota], out: &mut Output, as_json: bool) -> Result<(), Stop> 
                 client_id,
                 ip,
                 name.clone(),
-                shown_value(name, Some(&value.to_string())),
+                format_setting(name, &value.to_string()),
             ]
         })
     });

@@ -7,6 +7,7 @@ use signal_hook::iterator::Signals;
 
 use super::Failure;
 use super::logging::{self, LogFormat, LogLevel};
+use super::options::parse_pair;
 use crate::broker::Broker;
 use crate::runtime::{self, CoreSelection};
 
@@ -48,7 +49,7 @@ pub(super) struct Args {
     #[arg(long, value_enum, value_name = "LEVEL", default_value = "info")]
     log_level: LogLevel,
     /// Any setting, by its Kafka name; may be repeated
-    #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value)]
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
     set: Vec<(String, String)>,
 }
 
@@ -57,13 +58,6 @@ fn without_protocol(text: &str) -> Result<String, &'static str> {
         true => Err("it takes HOST:PORT; for a protocol, use --set listeners=NAME://HOST:PORT"),
         false => Ok(text.to_owned()),
     }
-}
-
-fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
-    let (key, value) = text
-        .split_once('=')
-        .ok_or("it must have the form KEY=VALUE")?;
-    Ok((key.trim().to_owned(), value.to_owned()))
 }
 
 pub(super) fn run(args: Args) -> Result<(), Failure> {

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde_json::json;
 
-use super::config::shown_value;
+use super::config::shown;
 use super::options::{AdminArgs, parse_setting_pair, setting_changes};
 use super::output::{Output, Stop, delete_each, ids, json, or_dash, print_note, table};
 use super::progress::with_progress;
@@ -13,7 +13,7 @@ use crate::client::{Admin, Error, NewTopic, TopicInfo, TopicPartition};
 use crate::config::RESTORE_FROM_KEY;
 use crate::escape::escaped;
 use crate::protocol::ErrorCode;
-use crate::tools::names::with_nearest;
+use crate::tools::names::{find_topic, with_nearest};
 use crate::tools::sizes::Sizes;
 use crate::tools::values::format_size;
 
@@ -146,7 +146,7 @@ impl Create {
         let created = match with_progress("Creating the topic", || admin.create_topic(&topic)) {
             Err(error)
                 if self.if_not_exists
-                    && error.code() == Some(ErrorCode::TopicAlreadyExists.code()) =>
+                    && error.refused_with() == Some(ErrorCode::TopicAlreadyExists) =>
             {
                 false
             }
@@ -214,8 +214,7 @@ fn replication_factor(topic: &TopicInfo) -> usize {
 fn sizes(admin: &mut Admin, only: Option<&TopicInfo>) -> Result<Sizes, Error> {
     let sizes = with_progress("Asking for sizes", || Sizes::gather(admin, only))?;
     // Users who may not describe the cluster are common, and would see this at every call.
-    let denied = Some(ErrorCode::ClusterAuthorizationFailed.code());
-    if let Some((_, error)) = sizes.failures.iter().find(|(_, it)| it.code() != denied) {
+    if let Some((_, error)) = sizes.failures.iter().find(|(_, it)| !it.is_denial()) {
         print_note(format_args!("warning: sizes may be missing: {error}"));
     }
     Ok(sizes)
@@ -262,9 +261,7 @@ fn describe(
     out: &mut Output,
     as_json: bool,
 ) -> Result<(), Stop> {
-    let topic = admin
-        .topic(name)
-        .map_err(|error| with_nearest(admin, name, error))?;
+    let topic = find_topic(admin, name)?;
     let mut settings = admin.topic_config(name)?;
     settings.retain(|setting| all || setting.overridden);
     let sizes = sizes(admin, Some(&topic))?;
@@ -329,7 +326,7 @@ fn describe(
         let rows = settings.into_iter().map(|setting| {
             [
                 setting.name.clone(),
-                shown_value(&setting.name, setting.value.as_deref()),
+                shown(&setting),
                 source(setting.overridden),
             ]
         });

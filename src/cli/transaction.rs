@@ -12,9 +12,10 @@ use super::progress::with_progress;
 use crate::client::{ActiveProducer, Admin, Error, TopicPartition, TransactionInfo};
 use crate::escape::escaped;
 use crate::metadata::TRANSACTIONS_TOPIC;
-use crate::protocol::ErrorCode;
-use crate::tools::names::{nearest, select_partitions};
-use crate::tools::values::{format_duration, format_time, now_ms};
+
+use crate::runtime::now_ms;
+use crate::tools::names::{select_partitions, with_nearest};
+use crate::tools::values::{format_duration, format_time};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -106,14 +107,7 @@ pub(super) fn run(args: AdminArgs<Action>) -> Result<(), Failure> {
 }
 
 fn find(admin: &mut Admin, id: &str) -> Result<TransactionInfo, Error> {
-    admin.transaction(id).map_err(|error| {
-        let is_missing = error.code() == Some(ErrorCode::TransactionalIdNotFound.code());
-        let known = is_missing.then(|| admin.transactions(&[]).ok()).flatten();
-        match nearest(id, known.iter().flatten().map(|it| it.id.as_str())) {
-            Some(meant) => error.with_hint(format_args!("did you mean {meant}?")),
-            None => error,
-        }
-    })
+    (admin.transaction(id)).map_err(|error| with_nearest(admin, id, error))
 }
 
 fn open_for(each: &TransactionInfo) -> Option<String> {

@@ -5,9 +5,10 @@ use serde_json::json;
 use super::output::{Output, PlanReport, Stop, print_note, table};
 use super::progress::with_progress;
 use crate::client::{Admin, Position};
+use crate::runtime::now_ms;
 use crate::tools::names::select_partitions;
 use crate::tools::reset::{LooksLikeTimestamp, Resolved, resolve};
-use crate::tools::values::{now_ms, parse_position};
+use crate::tools::values::parse_position;
 
 #[derive(clap::Args)]
 pub(super) struct Args {

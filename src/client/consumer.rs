@@ -16,8 +16,8 @@ const END_CHECK_INTERVAL: Duration = Duration::from_millis(5);
 
 /// Reads the partitions that it is told to, and leaves the keeping of offsets to its caller.
 ///
-/// It starts no thread. It follows leader changes and outlasts broker restarts by itself. Records
-/// of aborted transactions are read like any others.
+/// It starts no thread. It follows leader changes and outlasts broker restarts by itself. Its
+/// [isolation level](ConsumerConfig::isolation_level) decides whether it reads aborted transactions.
 pub struct Consumer {
     pub(super) engine: ConsumerEngine,
     pub(super) poller: Poller,

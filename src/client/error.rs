@@ -141,12 +141,23 @@ impl Error {
         self.edit(|details| details.outcome_unknown = unknown)
     }
 
-    pub(super) fn refused_with(&self) -> Option<ErrorCode> {
+    pub(crate) fn refused_with(&self) -> Option<ErrorCode> {
         self.0.code
     }
 
     pub(crate) fn is_unknown_topic(&self) -> bool {
         self.0.code == Some(ErrorCode::UnknownTopicOrPartition)
+    }
+
+    /// Whether an ACL has denied the request.
+    pub(crate) fn is_denial(&self) -> bool {
+        use ErrorCode::{
+            ClusterAuthorizationFailed, GroupAuthorizationFailed, TopicAuthorizationFailed,
+        };
+        matches!(
+            self.0.code,
+            Some(TopicAuthorizationFailed | GroupAuthorizationFailed | ClusterAuthorizationFailed)
+        )
     }
 
     /// Whether a fetch hit corruption, in the response or on the broker's disk.

@@ -88,16 +88,11 @@ impl ConnectionConfig {
     /// [`with_properties`](Self::with_properties), from the Java properties file that Kafka's
     /// tools take as `--command-config`.
     pub fn with_properties_file(self, path: impl AsRef<Path>) -> Result<Self, Error> {
-        Ok(self.read_file(path.as_ref())?.0)
+        Ok(self.read_file(path.as_ref(), path.as_ref().display())?.0)
     }
 
-    /// Also returns the properties that were ignored.
-    pub(crate) fn read_file(self, path: &Path) -> Result<(Self, Vec<String>), Error> {
-        self.read_file_as(path, path.display())
-    }
-
-    /// Errors call the file `name`.
-    pub(crate) fn read_file_as(
+    /// Also returns the properties that were ignored. Errors call the file `name`.
+    pub(crate) fn read_file(
         self,
         path: &Path,
         name: impl std::fmt::Display,
@@ -186,7 +181,7 @@ Hunter2\r
     fn read(text: &str) -> Result<(ConnectionConfig, Vec<String>), Error> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, text).unwrap();
-        ConnectionConfig::new("default:1").read_file(file.path())
+        ConnectionConfig::new("default:1").read_file(file.path(), file.path().display())
     }
 
     #[test]

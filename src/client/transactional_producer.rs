@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::engine::{GroupOffsets, NO_EPOCH, OffsetAndEpoch, Poller, ProducerEngine};
+use super::engine::{GroupOffsets, OffsetAndEpoch, Poller, ProducerEngine};
 use super::{
     Delivery, Error, GroupConsumer, Producer, ProducerRecord, TopicPartition, TransactionalConfig,
 };
@@ -94,22 +94,11 @@ impl Transaction<'_> {
         group: &str,
         offsets: &[(TopicPartition, i64)],
     ) -> Result<(), Error> {
-        let mut offsets = Vec::from_iter(offsets.iter().cloned().map(|(partition, offset)| {
-            let leader_epoch = NO_EPOCH;
-            (
-                partition,
-                OffsetAndEpoch {
-                    offset,
-                    leader_epoch,
-                },
-            )
-        }));
-        offsets.sort_by(|a, b| a.0.cmp(&b.0));
         self.add_offsets(GroupOffsets {
             group: group.to_owned(),
             member_id: String::new(),
             generation: -1,
-            offsets,
+            offsets: OffsetAndEpoch::without_epochs(offsets),
         })
     }
 

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use hyper::StatusCode;
 
 use crate::client::{Error, ErrorKind};
-use crate::protocol::ErrorCode;
+
 use crate::tools::reset::ResetError;
 
 #[derive(Debug)]
@@ -42,22 +42,10 @@ impl ApiError {
     }
 }
 
-/// Whether an ACL has denied the request.
-pub fn is_denial(error: &Error) -> bool {
-    matches!(
-        error.code().and_then(ErrorCode::try_from_code),
-        Some(
-            ErrorCode::TopicAuthorizationFailed
-                | ErrorCode::GroupAuthorizationFailed
-                | ErrorCode::ClusterAuthorizationFailed
-        )
-    )
-}
-
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         match error.kind() {
-            _ if is_denial(&error) => Self::forbidden(error),
+            _ if error.is_denial() => Self::forbidden(error),
             _ if error.is_unknown_topic() => Self::not_found(error),
             ErrorKind::UnknownPartition => Self::not_found(error),
             ErrorKind::Io | ErrorKind::Timeout | ErrorKind::Authentication => {

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::sampler::Sampler;
 use super::series::Series;
-use crate::tools::values::now_ms;
+use crate::runtime::now_ms;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_PAGE_BYTES: u64 = 256 << 20;

@@ -49,6 +49,4 @@ pub use setup::RunSetup;
 pub use token::Token;
 use units::{GIB, MIB};
 pub use version::{VERSION, commit_of};
-pub use workload::{
-    Count, DriverFile, Overrides, Size, Sweep, SweepCase, TimeSpan, Workload, parse_pair,
-};
+pub use workload::{Count, DriverFile, Overrides, Size, Sweep, SweepCase, TimeSpan, Workload};

@@ -44,7 +44,7 @@ impl BatchTemplate {
             let markers = Vec::from_iter((0..values.len()).map(random));
             let (batch, mut from) = (build(codec, &markers), HEADER_BYTES);
             let find = |marker: &StampBytes| {
-                from += (batch[from..].windows(STAMP_BYTES)).position(|it| it == marker)?;
+                from += memchr::memmem::find(&batch[from..], marker)?;
                 Some(from)
             };
             let others = Vec::from_iter(markers.iter().map(|it| it.map(|byte| !byte)));

@@ -182,7 +182,7 @@ fn create(admin: &mut Admin, name: &str, workload: &Workload) -> Result<bool, Er
     let Err(refusal) = admin.create_topic(&new_topic(name, workload)) else {
         return Ok(true);
     };
-    match refusal.code().and_then(ErrorCode::try_from_code) {
+    match refusal.refused_with() {
         Some(ErrorCode::TopicAlreadyExists) => Ok(false),
         Some(ErrorCode::TopicAuthorizationFailed) if admin.topic(name).is_ok() => Ok(false),
         _ => Err(refusal.into()),

@@ -7,11 +7,11 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::names::with_nearest;
-use super::values::now_ms;
 use crate::client::{
     Admin, Consumer, ConsumerConfig, Error, GroupInfo, GroupOffsets, Position, TopicPartition,
 };
 use crate::coordinator::group::lag_of;
+use crate::runtime::now_ms;
 
 /// Only the first record at an offset is wanted. A larger batch still arrives, one for each fetch.
 const PROBE_BYTES: usize = 16 << 10;

@@ -1,8 +1,8 @@
-//! Finding topics and groups by name, and the name that was probably meant.
+//! Finding topics by name, and the name that was probably meant.
 
 use std::collections::BTreeSet;
 
-use crate::client::{Admin, Error, ErrorKind, TopicPartition};
+use crate::client::{Admin, Error, ErrorKind, TopicInfo, TopicPartition};
 use crate::protocol::ErrorCode;
 use crate::protocol::pattern::Pattern;
 
@@ -25,19 +25,27 @@ pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) ->
     Some(nearest)
 }
 
-/// If `error` says that the topic or group `name` does not exist, adds the nearest one that does.
+/// If `error` says that the topic, group or transactional id `name` does not exist, adds the nearest one that does.
 pub fn with_nearest(admin: &mut Admin, name: &str, error: Error) -> Error {
-    let known = match error.code().and_then(ErrorCode::try_from_code) {
+    let known = match error.refused_with() {
         Some(ErrorCode::UnknownTopicOrPartition) => {
             (admin.topics()).map(|all| all.into_iter().map(|topic| topic.name).collect())
         }
         Some(ErrorCode::GroupIdNotFound) => admin.groups(),
+        Some(ErrorCode::TransactionalIdNotFound) => {
+            (admin.transactions(&[])).map(|all| all.into_iter().map(|it| it.id).collect())
+        }
         _ => return error,
     };
     match nearest(name, known.iter().flatten().map(String::as_str)) {
         Some(meant) => error.with_hint(format_args!("did you mean {meant}?")),
         None => error,
     }
+}
+
+/// One topic. If it does not exist, the error names the nearest that does.
+pub fn find_topic(admin: &mut Admin, name: &str) -> Result<TopicInfo, Error> {
+    (admin.topic(name)).map_err(|error| with_nearest(admin, name, error))
 }
 
 /// All partitions of `topics`, or if `numbers` has any, those. In order, and each once. It fails if
@@ -53,8 +61,7 @@ pub fn select_partitions(
         let count = match found.get(name) {
             Some(topic) => topic.partitions.len(),
             // For its error.
-            None => (admin.topic(name).map(|topic| topic.partitions.len()))
-                .map_err(|error| with_nearest(admin, name, error))?,
+            None => find_topic(admin, name)?.partitions.len(),
         };
         let all = 0..count as i32;
         if let Some(&missing) = numbers.iter().find(|number| !all.contains(number)) {

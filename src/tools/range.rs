@@ -42,6 +42,19 @@ pub struct Selection {
     pub filter: RecordFilter,
 }
 
+impl Selection {
+    /// All that the partitions hold now, at `read_uncommitted`.
+    pub fn all_of(partitions: Vec<TopicPartition>) -> Self {
+        Self {
+            partitions,
+            start: Start::At(Position::Start),
+            end: Some(Position::End),
+            isolation_level: IsolationLevel::ReadUncommitted,
+            filter: RecordFilter::default(),
+        }
+    }
+}
+
 /// What [`RangeReader::poll`] found.
 pub enum Polled<'a> {
     Record(Record<'a>),
@@ -56,8 +69,7 @@ pub enum Polled<'a> {
 /// Returns each partition's records in order, and the partitions' records interleaved as they come.
 pub struct RangeReader {
     consumer: Consumer,
-    /// Where each partition starts, and ends if the selection has an end.
-    bounds: Vec<(TopicPartition, Position, Option<i64>)>,
+    offset_count: Option<u64>,
     /// The ends before the log's own. The consumer reads on to the end of a batch.
     inner_ends: HashMap<String, HashMap<i32, i64>>,
     has_end: bool,
@@ -124,6 +136,7 @@ impl RangeReader {
         Self::connect(admin, selection, bounds.collect(), true)
     }
 
+    /// `bounds` has where each partition starts, and where it ends unless it is followed.
     fn connect(
         admin: &Admin,
         selection: &Selection,
@@ -150,9 +163,13 @@ impl RangeReader {
                 .iter()
                 .map(|(partition, start, _)| (partition, *start)),
         )?;
+        let spans = bounds.iter().map(|bound| match *bound {
+            (_, Position::Offset(start), Some(end)) => Some((end - start).max(0) as u64),
+            _ => None,
+        });
         Ok(Self {
             consumer,
-            bounds,
+            offset_count: spans.sum(),
             inner_ends,
             has_end,
             filter: selection.filter.clone(),
@@ -181,23 +198,9 @@ impl RangeReader {
         })
     }
 
-    /// The offset from which each partition is read. One with nothing to read is left out, and so
-    /// is one that is followed from a position other than an offset.
-    pub fn starts(&self) -> impl Iterator<Item = (&TopicPartition, i64)> {
-        (self.bounds.iter()).filter_map(|(partition, start, _)| match start {
-            Position::Offset(start) => Some((partition, *start)),
-            _ => None,
-        })
-    }
-
     /// How many offsets the range spans, if it has an end. Some may hold no record.
     pub fn offset_count(&self) -> Option<u64> {
-        let ends = self.bounds.iter().filter_map(|(.., end)| *end);
-        let spans = self
-            .starts()
-            .zip(ends)
-            .map(|((_, start), end)| (end - start).max(0) as u64);
-        self.has_end.then(|| spans.sum())
+        self.offset_count
     }
 
     /// Reads no more of this partition.
@@ -241,6 +244,27 @@ impl RangeReader {
             }
         }
     }
+}
+
+/// What `take` makes of the first record at or after `offset`, if the partition has one.
+pub fn record_from<T>(
+    admin: &mut Admin,
+    partition: TopicPartition,
+    offset: i64,
+    isolation_level: IsolationLevel,
+    take: impl Fn(Record<'_>) -> T,
+) -> Result<Option<T>, Error> {
+    let selection = Selection {
+        start: Start::Near(offset),
+        isolation_level,
+        ..Selection::all_of(vec![partition])
+    };
+    let (timeout, mut found) = (admin.connection().request_timeout, None);
+    RangeReader::open(admin, selection, |_| true)?.scan(timeout, |record| {
+        found = record.map(&take);
+        found.is_none()
+    })?;
+    Ok(found)
 }
 
 /// What is known of the newest matches of one partition.

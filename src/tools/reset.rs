@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::filter::RecordFilter;
 use super::names::{select_partitions, with_nearest};
-use super::range::{RangeReader, Selection, Start};
+use super::range::record_from;
 use super::record::OwnedRecord;
 use crate::client::{Admin, Error, IsolationLevel, Position, TopicPartition};
 use crate::protocol::ErrorCode;
@@ -106,7 +105,7 @@ type Offsets = BTreeMap<TopicPartition, Option<i64>>;
 /// Whether the group is a share group, its number of members, and its offsets.
 fn current_state(admin: &mut Admin, id: &str) -> Result<(bool, usize, Offsets), ResetError> {
     let group = admin.group_offsets(id).map_err(|error| {
-        match error.code() == Some(ErrorCode::GroupIdNotFound.code()) {
+        match error.refused_with() == Some(ErrorCode::GroupIdNotFound) {
             true => ResetError::NoSuchGroup(error),
             false => error.into(),
         }
@@ -172,17 +171,8 @@ impl OffsetChange {
     ) -> Result<(), ResetError> {
         let partition = || self.new.partition.clone();
         let current = (self.current).ok_or_else(|| ResetError::NoOffset(partition()))?;
-        let selection = Selection {
-            partitions: vec![partition()],
-            start: Start::Near(current),
-            end: Some(Position::End),
-            isolation_level,
-            filter: RecordFilter::default(),
-        };
-        let (timeout, mut next) = (admin.connection().request_timeout, None);
-        RangeReader::open(admin, selection, |_| true)?.scan(timeout, |record| {
-            next = record.map(|record| (record.offset(), OwnedRecord::from(record)));
-            next.is_none()
+        let next = record_from(admin, partition(), current, isolation_level, |record| {
+            (record.offset(), OwnedRecord::from(record))
         })?;
         let (offset, record) = next.ok_or_else(|| ResetError::NothingToSkip(partition()))?;
         (self.new.offset, self.skipped) = (offset + 1, Some(record));

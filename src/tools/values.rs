@@ -2,11 +2,12 @@
 //!
 //! Each error is a sentence for whoever typed the value.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime, SecondsFormat};
 
 use crate::client::Position;
+use crate::runtime::now_ms;
 
 const TIME_FORMS: &str = "a date (2026-01-31), a time (2026-01-31T12:00Z, or with +09:00; UTC \
                           without either), @MILLISECONDS or an age (15m)";
@@ -20,10 +21,14 @@ const TIME_UNITS: [(&str, u64); 5] = [
     ("ms", 1),
 ];
 
-/// The wall clock, in milliseconds after the Unix epoch.
-pub fn now_ms() -> i64 {
-    let since_epoch = SystemTime::UNIX_EPOCH.elapsed();
-    since_epoch.map_or(0, |time| time.as_millis() as i64)
+/// `NAME=VALUE`. Spaces around the value are kept.
+pub fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
+    match text.split_once('=') {
+        Some((name, value)) if !name.trim().is_empty() => {
+            Ok((name.trim().to_owned(), value.to_owned()))
+        }
+        _ => Err("expected NAME=VALUE"),
+    }
 }
 
 /// Bytes, from such as `512`, `10GiB` or `1.5 MB`. `K`, `M`, `G` and `T` alone are binary.
@@ -179,6 +184,11 @@ pub fn explain_setting(name: &str, value: &str) -> Option<String> {
             (time_ms >= 1000).then(|| format_duration(time_ms))
         }
     }
+}
+
+/// A setting's value, as in `604800000 (7d)`.
+pub fn format_setting(name: &str, value: &str) -> String {
+    explain_setting(name, value).map_or(value.to_owned(), |it| format!("{value} ({it})"))
 }
 
 /// As in `1 broker` and `2 brokers`.

@@ -41,8 +41,8 @@ const LAYERS: &[Layer] = &[
     ("broker", "runtime protocol security config storage metadata remote quorum partition server http"),
     ("migrate", "fuzz_input runtime protocol security config storage metadata quorum"),
     ("client", "escape protocol security config"),
-    ("tools", "protocol coordinator::group client"),
-    ("console", "protocol security client tools"),
+    ("tools", "runtime::timer protocol coordinator::group client"),
+    ("console", "runtime::timer protocol security client tools"),
     ("load", "escape table runtime protocol config client tools"),
     ("cli", "escape table log_levels runtime protocol security config storage metadata quorum coordinator \
              partition broker migrate client tools console load"),

@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::cli::output::{Output, PlanReport, Stop, json, or_dash, print_note, table};
 use crate::client::{Admin, LogDirUse, ReplicaUse};
 use crate::escape::escaped;
-use crate::tools::names::{select_partitions, with_nearest};
+use crate::tools::names::{find_topic, select_partitions};
 use crate::tools::values::format_size;
 
 #[derive(clap::Args)]
@@ -51,11 +51,7 @@ impl List {
         out: &mut Output,
         as_json: bool,
     ) -> Result<(), Stop> {
-        let find = |name: &String| {
-            admin
-                .topic(name)
-                .map_err(|error| with_nearest(admin, name, error))
-        };
+        let find = |name: &String| find_topic(admin, name);
         let topic = self.topic.as_ref().map(find).transpose()?;
         let brokers = match self.broker {
             Some(id) => admin.require_live_broker(id).map(|()| vec![id])?,

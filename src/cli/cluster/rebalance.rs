@@ -17,7 +17,7 @@ use crate::config::{AUTO_REBALANCE, Edit};
 use crate::load::Size;
 use crate::metadata::balance::Goals;
 use crate::runtime::stop_signals;
-use crate::tools::names::with_nearest;
+use crate::tools::names::find_topic;
 
 const RATE_KEYS: [&str; 2] = [
     "leader.replication.throttled.rate",
@@ -112,11 +112,7 @@ impl Args {
         let topics = match &self.topic[..] {
             [] => admin.topics()?,
             names => (names.iter().collect::<BTreeSet<_>>().into_iter())
-                .map(|name| {
-                    admin
-                        .topic(name)
-                        .map_err(|error| with_nearest(admin, name, error))
-                })
+                .map(|name| find_topic(admin, name))
                 .collect::<Result<_, _>>()?,
         };
         let goals = Goals {

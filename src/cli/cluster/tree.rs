@@ -111,7 +111,7 @@ pub(super) fn run(
 fn unless_gone<T>(outcome: Result<T, Error>) -> Result<Option<T>, Error> {
     match outcome {
         Err(error) if error.is_unknown_topic() => Ok(None),
-        Err(error) if error.code() == Some(ErrorCode::GroupIdNotFound.code()) => Ok(None),
+        Err(error) if error.refused_with() == Some(ErrorCode::GroupIdNotFound) => Ok(None),
         outcome => outcome.map(Some),
     }
 }

@@ -7,11 +7,11 @@ use kafka_protocol::messages::{
 };
 
 use super::{Admin, AdminTarget, ConfigResource, Effect, Setting, only};
+use crate::client::engine::OffsetAndEpoch;
 use crate::client::engine::group::messages::{
     CONSUMER, check_commit, commit_request, committed, decode_assignment, offsets_request,
 };
 use crate::client::engine::wire::{ClientRequest, text};
-use crate::client::engine::{NO_EPOCH, OffsetAndEpoch};
 use crate::client::{Error, ErrorKind, TopicPartition};
 use crate::protocol::ErrorCode;
 
@@ -211,7 +211,7 @@ impl Admin {
 
     /// One consumer group or share group. If it does not exist, the error's [code](Error::code) is 69.
     pub fn group(&mut self, id: &str) -> Result<GroupInfo, Error> {
-        let is_missing = |error: &Error| error.code() == Some(ErrorCode::GroupIdNotFound.code());
+        let is_missing = |error: &Error| error.refused_with() == Some(ErrorCode::GroupIdNotFound);
         let mut outcome = self.classic_group(id);
         if outcome.as_ref().is_err_and(is_missing) {
             outcome = match self.consumer_group(id) {
@@ -282,17 +282,7 @@ impl Admin {
         group: &str,
         offsets: &[(TopicPartition, i64)],
     ) -> Result<(), Error> {
-        let offsets = offsets.iter().cloned().map(|(partition, offset)| {
-            let leader_epoch = NO_EPOCH;
-            (
-                partition,
-                OffsetAndEpoch {
-                    offset,
-                    leader_epoch,
-                },
-            )
-        });
-        let request = commit_request(group, &Vec::from_iter(offsets));
+        let request = commit_request(group, &OffsetAndEpoch::without_epochs(offsets));
         self.ask_coordinator(group, &request, |reply| check_commit(&reply))
             .map_err(about(group))
     }

@@ -31,7 +31,9 @@ pub use self::share_groups::ShareOffset;
 pub use self::topics::{NewTopic, PartitionInfo, TopicInfo};
 pub(crate) use self::transactions::{ActiveProducer, TransactionInfo};
 use super::engine::Poller;
-use super::engine::cluster::{ClusterClient, LinkId, RETRY_BACKOFF, metadata_request};
+use super::engine::cluster::{
+    ClusterClient, LinkId, RETRY_BACKOFF, join_address, metadata_request,
+};
 use super::engine::wire::{ClientRequest, text};
 use super::{ConnectionConfig, Error, ErrorKind};
 use crate::protocol::{ErrorCode, NOTHING_CHANGED};
@@ -61,6 +63,12 @@ pub struct BrokerInfo {
     pub port: u16,
     /// Its rack, if it has one.
     pub rack: Option<String>,
+}
+
+impl BrokerInfo {
+    pub(crate) fn address(&self) -> String {
+        join_address(&self.host, self.port.into())
+    }
 }
 
 #[derive(Clone, Copy)]

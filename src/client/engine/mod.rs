@@ -22,7 +22,7 @@ pub(super) mod wire;
 use std::time::Instant;
 
 pub(crate) use consumer::ConsumerEngine;
-pub(super) use consumer::{NO_EPOCH, OffsetAndEpoch};
+pub(super) use consumer::OffsetAndEpoch;
 pub(crate) use group::GroupEngine;
 pub(crate) use poller::Poller;
 pub(super) use poller::PollerWaker;

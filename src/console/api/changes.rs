@@ -13,7 +13,7 @@ use crate::console::user::{Change, User};
 use crate::tools::names::select_partitions;
 use crate::tools::record::OwnedRecord;
 use crate::tools::reset::{OffsetChange, ResetRequest, Target};
-use crate::tools::values::{counted, explain_setting, format_size, parse_setting, parse_time};
+use crate::tools::values::{counted, format_setting, format_size, parse_setting, parse_time};
 
 /// Lowering one of these lets the brokers delete records.
 const RETENTION_LIMITS: [&str; 2] = ["retention.ms", "retention.bytes"];
@@ -61,10 +61,6 @@ fn pairs(text: &str) -> Result<Vec<(&str, &str)>, ApiError> {
     pairs.collect()
 }
 
-fn explained(name: &str, value: &str) -> String {
-    explain_setting(name, value).map_or(value.to_owned(), |it| format!("{value} ({it})"))
-}
-
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct CreateTopic {
@@ -86,7 +82,7 @@ pub fn create_topic(user: &User, request: CreateTopic) -> Result<Value, ApiError
     topic = (request.replication_factor.into_iter()).fold(topic, NewTopic::replication_factor);
     for (key, typed) in pairs(&request.settings)? {
         let value = parse_setting(key, typed).map_err(ApiError::invalid)?;
-        rows.push(vec![key.to_owned(), explained(key, &value)]);
+        rows.push(vec![key.to_owned(), format_setting(key, &value)]);
         topic = topic.config(key, value);
     }
     let summary = match user.with_admin(|admin| Ok(admin.validate_topic(&topic)?))? {
@@ -138,7 +134,7 @@ pub fn alter_setting(user: &User, request: AlterSetting) -> Result<Value, ApiErr
     let is_named = |setting: &Setting| setting.name == name;
     let current = settings.into_iter().find(is_named).and_then(|it| it.value);
     let shown = |value: &Option<String>, absent: &str| {
-        (value.as_ref()).map_or(absent.to_owned(), |value| explained(&name, value))
+        (value.as_ref()).map_or(absent.to_owned(), |value| format_setting(&name, value))
     };
     let (before, after) = (
         shown(&current, "none"),

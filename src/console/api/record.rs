@@ -6,12 +6,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::input::short;
-use crate::client::{Admin, IsolationLevel, Position, Record};
+use crate::client::{Admin, IsolationLevel, Record};
 use crate::console::error::ApiError;
 use crate::console::user::User;
-use crate::tools::filter::RecordFilter;
+
 use crate::tools::names::select_partitions;
-use crate::tools::range::{RangeReader, Selection, Start};
+use crate::tools::range::record_from;
 
 /// How much of a record is sent to the page.
 #[derive(Clone, Copy)]
@@ -99,18 +99,9 @@ impl RecordQuery {
     /// Reads the first record from the offset on.
     fn read<T>(&self, admin: &mut Admin, take: impl Fn(Record<'_>) -> T) -> Result<T, ApiError> {
         let topics = std::slice::from_ref(&self.topic);
-        let selection = Selection {
-            partitions: select_partitions(admin, topics, &[self.partition])?,
-            start: Start::Near(self.offset),
-            end: Some(Position::End),
-            isolation_level: IsolationLevel::ReadUncommitted,
-            filter: RecordFilter::default(),
-        };
-        let (timeout, mut found) = (admin.connection().request_timeout, None);
-        RangeReader::open(admin, selection, |_| true)?.scan(timeout, |record| {
-            found = record.map(&take);
-            found.is_none()
-        })?;
+        let partition = select_partitions(admin, topics, &[self.partition])?.remove(0);
+        let level = IsolationLevel::ReadUncommitted;
+        let found = record_from(admin, partition, self.offset, level, take)?;
         let (topic, partition, offset) = (&self.topic, self.partition, self.offset);
         let why = || format!("{topic}-{partition} has no record at offset {offset} or later.");
         found.ok_or_else(|| ApiError::not_found(why()))

@@ -10,12 +10,12 @@ use serde_json::{Value, json};
 
 use super::input::{parse_offset, search_filter, short};
 use super::record::Excerpt;
-use crate::client::{Admin, IsolationLevel, Position, Record, TopicPartition};
+use crate::client::{Admin, Position, Record, TopicPartition};
 use crate::console::error::ApiError;
 use crate::console::user::User;
 use crate::tools::filter::RecordFilter;
 use crate::tools::names::select_partitions;
-use crate::tools::range::{Polled, RangeReader, Selection, Start, last_matches};
+use crate::tools::range::{Polled, RangeReader, Selection, last_matches};
 use crate::tools::values::{counted, parse_time};
 
 const DEFAULT_RECORDS: usize = 50;
@@ -94,11 +94,8 @@ pub fn page(user: &User, request: &ScanRequest) -> Result<Value, ApiError> {
         } = readable_logs(admin, &request.topic, request.partition)?;
         request.narrow(admin, &partitions, &mut logs)?;
         let selection = Selection {
-            partitions,
-            start: Start::At(Position::Start),
-            end: Some(Position::End),
-            isolation_level: IsolationLevel::ReadUncommitted,
             filter,
+            ..Selection::all_of(partitions)
         };
         let mut page = match request.mode {
             Mode::Newest => read_newest(admin, &selection, &logs, limit)?,
@@ -159,7 +156,6 @@ impl ScanRequest {
 struct Page {
     /// By partition, in the order of their offsets.
     found: BTreeMap<i32, Vec<Found>>,
-    count: usize,
     scanned: u64,
     resume: BTreeMap<i32, i64>,
     notes: Vec<String>,
@@ -180,7 +176,10 @@ impl Page {
             offset: record.offset(),
             excerpt: Excerpt::IN_LIST.of(record),
         });
-        self.count += 1;
+    }
+
+    fn len(&self) -> usize {
+        self.found.values().map(Vec::len).sum()
     }
 
     /// Returns its partition and offset.
@@ -188,7 +187,6 @@ impl Page {
         self.found.retain(|_, found| !found.is_empty());
         let newest = |(_, found): &(_, &mut Vec<Found>)| found.last().map(|it| it.time_ms);
         let (&partition, found) = self.found.iter_mut().max_by_key(newest)?;
-        self.count -= 1;
         Some((partition, found.pop()?.offset))
     }
 
@@ -265,10 +263,11 @@ fn read_oldest(
         };
         page.scanned += 1;
         (unread.entry(record.partition())).and_modify(|it| it.start = record.offset() + 1);
-        if selection.filter.matches(&record) {
-            page.push(&record);
+        if !selection.filter.matches(&record) {
+            continue;
         }
-        if page.count > limit
+        page.push(&record);
+        if page.len() > limit
             && let Some((partition, offset)) = page.remove_newest()
         {
             reader.leave(&selection.partitions[0].topic, partition);

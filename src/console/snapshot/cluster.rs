@@ -7,10 +7,10 @@ use super::brokers::Health;
 use super::groups::{self, GroupSample};
 use super::topics::{self, TopicSample};
 use crate::client::{Admin, ConnectionConfig, Error};
-use crate::console::error::is_denial;
+
 use crate::console::series::Series;
+use crate::runtime::now_ms;
 use crate::tools::sizes::Sizes;
-use crate::tools::values::now_ms;
 
 /// A broker that has just died must not hold up the news of it for the whole request timeout.
 const MAX_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -60,7 +60,10 @@ impl Snapshot {
         let (cluster, listed) = (admin.cluster()?, admin.topics()?);
         let sizes = Sizes::gather(admin, None)?;
         let may_describe_cluster = sizes.is_answered;
-        let failures = sizes.failures.iter().filter(|(_, error)| !is_denial(error));
+        let failures = sizes
+            .failures
+            .iter()
+            .filter(|(_, error)| !error.is_denial());
         let mut warnings =
             Vec::from_iter(failures.map(|(_, it)| format!("Sizes are missing: {it}")));
         let health = Health::assess(admin, cluster, &listed, &sizes);

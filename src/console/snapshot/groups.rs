@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use crate::client::{Admin, Error, MemberInfo, TopicPartition};
 use crate::console::series::Series;
+use crate::runtime::now_ms;
 use crate::tools::lag::{GroupLag, PartitionLag, add_time_lag, all_groups};
-use crate::tools::values::now_ms;
 
 /// How long one sample may fetch records for their timestamps.
 const TIME_LAG_BUDGET: Duration = Duration::from_secs(2);

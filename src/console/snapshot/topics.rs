@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use crate::client::{Admin, Error, PartitionInfo, TopicInfo, TopicPartition};
 use crate::console::series::Series;
+use crate::runtime::now_ms;
 use crate::tools::sizes::Sizes;
-use crate::tools::values::now_ms;
 
 pub struct TopicSample {
     pub name: String,

@@ -24,6 +24,7 @@ use super::Error;
 use super::stamp::KEY_BYTES;
 use crate::client::{Acks, AcquireMode, Compression, GroupProtocol};
 use crate::protocol::batch::HEADER_BYTES;
+use crate::tools::values::parse_pair;
 
 /// The share of the keys that `key-skew` is about.
 pub(super) const HOT_KEY_SHARE: f64 = 0.2;
@@ -243,16 +244,6 @@ pub(super) fn setting_text(value: &serde_json::Value) -> String {
     value
         .as_str()
         .map_or_else(|| value.to_string(), str::to_owned)
-}
-
-/// The value of a flag that names a setting.
-pub fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
-    match text.split_once('=') {
-        Some((name, value)) if !name.trim().is_empty() => {
-            Ok((name.trim().to_owned(), value.to_owned()))
-        }
-        _ => Err("expected NAME=VALUE"),
-    }
 }
 
 impl Workload {

@@ -157,11 +157,7 @@ impl<T> ClusterClient<T> {
         port: i32,
         now: Instant,
     ) -> LinkId {
-        let address = if host.contains(':') {
-            format!("[{host}]:{port}")
-        } else {
-            format!("{host}:{port}")
-        };
+        let address = join_address(host, port);
         if let Some(&(_, link)) = self.known.iter().find(|(known, _)| known.0 == node) {
             if self.links[link.0].address != address {
                 self.links[link.0].redirect(address, &mut self.replies);
@@ -429,6 +425,14 @@ impl<T> ClusterClient<T> {
         }
         self.due = wanted_at.map_or(due, |wanted| due.min(wanted));
         poller.wake_by(self.due);
+    }
+}
+
+/// `HOST:PORT`, with an IPv6 address in brackets.
+pub(in crate::client) fn join_address(host: &str, port: i32) -> String {
+    match host.contains(':') {
+        true => format!("[{host}]:{port}"),
+        false => format!("{host}:{port}"),
     }
 }
 

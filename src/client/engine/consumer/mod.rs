@@ -16,8 +16,7 @@ use foldhash::HashMap;
 
 use self::fetch::ClientFetchSession;
 use self::read::FetchBuffer;
-pub(in crate::client) use self::slot::NO_EPOCH;
-use self::slot::{PartitionSlot, SlotState};
+use self::slot::{NO_EPOCH, PartitionSlot, SlotState};
 use super::cluster::{ClusterClient, LinkId, RETRY_BACKOFF};
 use super::{Poller, TopicKey, no_later_than};
 use crate::client::{ConsumerConfig, Error, ErrorKind, OffsetJump, Position, TopicPartition};
@@ -28,6 +27,25 @@ use crate::protocol::ErrorCode;
 pub(in crate::client) struct OffsetAndEpoch {
     pub offset: i64,
     pub leader_epoch: i32,
+}
+
+impl OffsetAndEpoch {
+    /// A caller's offsets, which have no epochs, ordered by partition.
+    pub fn without_epochs(offsets: &[(TopicPartition, i64)]) -> Vec<(TopicPartition, Self)> {
+        let leader_epoch = NO_EPOCH;
+        let offsets = offsets.iter().cloned();
+        let mut all = Vec::from_iter(offsets.map(|(it, offset)| {
+            (
+                it,
+                Self {
+                    offset,
+                    leader_epoch,
+                },
+            )
+        }));
+        all.sort_by(|a, b| a.0.cmp(&b.0));
+        all
+    }
 }
 
 enum ConsumerRequest {

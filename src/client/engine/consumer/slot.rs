@@ -9,7 +9,7 @@ use super::super::cluster::RETRY_BACKOFF;
 use crate::client::{Error, JumpCause, Position};
 
 /// The leader epoch of an offset whose epoch is not known.
-pub(in crate::client) const NO_EPOCH: i32 = -1;
+pub(super) const NO_EPOCH: i32 = -1;
 const MAX_REFETCH_BACKOFF: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
