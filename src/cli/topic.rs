@@ -9,7 +9,7 @@ use super::options::{AdminArgs, parse_setting_pair, setting_changes};
 use super::output::{Output, Stop, delete_each, ids, json, or_dash, print_note, table};
 use super::progress::with_progress;
 use super::{Failure, trim};
-use crate::client::{Admin, Error, NewTopic, TopicInfo, TopicPartition};
+use crate::client::{Admin, Error, NewTopic, TopicInfo};
 use crate::config::RESTORE_FROM_KEY;
 use crate::escape::escaped;
 use crate::protocol::ErrorCode;
@@ -214,7 +214,7 @@ fn replication_factor(topic: &TopicInfo) -> usize {
 fn sizes(admin: &mut Admin, only: Option<&TopicInfo>) -> Result<Sizes, Error> {
     let sizes = with_progress("Asking for sizes", || Sizes::gather(admin, only))?;
     // Users who may not describe the cluster are common, and would see this at every call.
-    if let Some((_, error)) = sizes.failures.iter().find(|(_, it)| !it.is_denial()) {
+    if let Some(error) = sizes.failures.iter().find(|it| !it.is_denial()) {
         print_note(format_args!("warning: sizes may be missing: {error}"));
     }
     Ok(sizes)
@@ -265,8 +265,7 @@ fn describe(
     let mut settings = admin.topic_config(name)?;
     settings.retain(|setting| all || setting.overridden);
     let sizes = sizes(admin, Some(&topic))?;
-    let all =
-        Vec::from_iter((topic.partitions.iter()).map(|it| TopicPartition::new(name, it.index)));
+    let all = Vec::from_iter(topic.topic_partitions());
     let logs = admin.log_ranges(&all.iter().collect())?;
     let bounds = (all.iter()).map(|it| logs.get(it).map(|log| (log.start, log.end)).unzip());
     let partitions = topic.partitions.iter().zip(bounds);

@@ -49,8 +49,8 @@ mod transactional_producer;
 pub use acknowledgement::{AcknowledgeType, FailedAcknowledgement};
 #[cfg(feature = "cli")]
 pub(crate) use admin::{
-    ActiveProducer, ConfigResource, Election, GroupOffsets, LogDirUse, QuorumInfo, QuorumMember,
-    Quota, QuotaEntity, ReplicaUse, TransactionInfo,
+    ActiveProducer, ConfigResource, DescribedCluster, Election, GroupOffsets, LogDirUse,
+    QuorumInfo, QuorumMember, Quota, QuotaEntity, ReplicaUse, TransactionInfo,
 };
 pub use admin::{
     Admin, BrokerInfo, ClusterInfo, GroupInfo, MemberInfo, NewTopic, PartitionInfo, Setting,

@@ -18,6 +18,9 @@ const PROBE_BYTES: usize = 16 << 10;
 /// An offset this near is reached sooner by reading on than by another fetch.
 const READ_ON_OFFSETS: i64 = 200;
 
+/// From each partition's log start offset to its high watermark.
+pub type Logs = BTreeMap<TopicPartition, Range<i64>>;
+
 /// A group, and how far it has got.
 #[derive(Clone, Debug)]
 pub struct GroupLag {
@@ -76,36 +79,39 @@ impl PartitionLag {
 
 /// Every group that this user may describe, ordered by id.
 pub fn all_groups(admin: &mut Admin) -> Result<Vec<GroupLag>, Error> {
-    let groups = admin.all_group_offsets()?;
-    measure(admin, groups)
+    let groups = admin.all_group_offsets(|_| None)?;
+    look_up_and_measure(admin, groups)
 }
 
 /// One group. If it does not exist, the error's code is 69, and it names the nearest group.
 pub fn one_group(admin: &mut Admin, id: &str) -> Result<GroupLag, Error> {
     let group = (admin.group_offsets(id)).map_err(|error| with_nearest(admin, id, error))?;
-    Ok(measure(admin, vec![group])?.remove(0))
+    Ok(look_up_and_measure(admin, vec![group])?.remove(0))
 }
 
-fn measure(admin: &mut Admin, groups: Vec<GroupOffsets>) -> Result<Vec<GroupLag>, Error> {
-    let mut groups = Vec::from_iter(groups.into_iter().map(without_logs));
-    let partitions = groups.iter().flat_map(|group| &group.partitions);
-    let logs = admin.log_ranges(&partitions.map(|it| &it.partition).collect())?;
-    for group in &mut groups {
-        for each in &mut group.partitions {
-            each.log = logs.get(&each.partition).cloned();
-            if !group.info.is_share_group() {
-                each.lag = each.log.as_ref().and_then(|log| lag_of(each.offset, log));
-            }
-        }
-    }
-    Ok(groups)
+fn look_up_and_measure(
+    admin: &mut Admin,
+    groups: Vec<GroupOffsets>,
+) -> Result<Vec<GroupLag>, Error> {
+    let committed = groups
+        .iter()
+        .flat_map(|it| &it.offsets)
+        .map(|it| &it.partition);
+    let members = groups.iter().flat_map(|it| &it.info.members);
+    let logs = admin.log_ranges(
+        &committed
+            .chain(members.flat_map(|it| &it.partitions))
+            .collect(),
+    )?;
+    Ok(groups.into_iter().map(|it| measure(it, &logs)).collect())
 }
 
-fn without_logs(group: GroupOffsets) -> GroupLag {
+/// `logs` must have been read after the offsets, or a busy group would seem to be past their ends.
+pub(crate) fn measure(group: GroupOffsets, logs: &Logs) -> GroupLag {
     let blank = |partition: &TopicPartition| PartitionLag {
         partition: partition.clone(),
         offset: None,
-        log: None,
+        log: logs.get(partition).cloned(),
         lag: None,
         lag_ms: None,
         members: Vec::new(),
@@ -122,6 +128,11 @@ fn without_logs(group: GroupOffsets) -> GroupLag {
             each.members.push(member.id.clone());
         }
     }
+    if !group.info.is_share_group() {
+        for each in partitions.values_mut() {
+            each.lag = each.log.as_ref().and_then(|log| lag_of(each.offset, log));
+        }
+    }
     GroupLag {
         partitions: partitions.into_values().collect(),
         info: group.info,
@@ -131,8 +142,12 @@ fn without_logs(group: GroupOffsets) -> GroupLag {
 
 /// Fills in [`PartitionLag::lag_ms`], by fetching the record at each distinct offset of a group that
 /// is behind. What cannot be read within `budget`, or may not be read by this user, stays unknown.
-pub fn add_time_lag(admin: &Admin, groups: &mut [GroupLag], budget: Duration) -> Result<(), Error> {
-    let mut wanted = BTreeMap::<_, BTreeSet<_>>::new();
+pub fn add_time_lag(
+    admin: &mut Admin,
+    groups: &mut [GroupLag],
+    budget: Duration,
+) -> Result<(), Error> {
+    let mut wanted = BTreeMap::<TopicPartition, BTreeSet<_>>::new();
     let mut ends = BTreeMap::new();
     for each in groups.iter().flat_map(|group| &group.partitions) {
         if let (Some(offset), Some(log)) = (each.next_offset(), &each.log) {
@@ -141,6 +156,8 @@ pub fn add_time_lag(admin: &Admin, groups: &mut [GroupLag], budget: Duration) ->
             ends.insert(each.partition.clone(), log.end);
         }
     }
+    let unreadable = admin.unreadable_topics(wanted.keys().map(|it| it.topic.as_str()))?;
+    wanted.retain(|it, _| !unreadable.contains(&it.topic));
     let ages = match wanted.is_empty() {
         true => BTreeMap::new(),
         false => record_ages(admin, wanted, ends, budget)?,

@@ -3,6 +3,7 @@
 //! nothing.
 
 pub mod filter;
+pub(crate) mod health;
 pub mod lag;
 pub mod names;
 pub mod range;

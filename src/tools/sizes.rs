@@ -4,17 +4,15 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 
-use crate::client::{Admin, Error, PartitionInfo, TopicInfo};
+use crate::client::{Admin, Error, LogDirUse, PartitionInfo, TopicInfo};
 
 /// What the brokers said of their replicas. A size is `None` if no broker that has it answered.
 #[derive(Clone, Debug, Default)]
 pub struct Sizes {
     /// By topic, then by partition and broker.
     bytes: HashMap<String, BTreeMap<(i32, i32), u64>>,
-    /// Whether any broker answered, which shows that this user may describe the cluster.
-    pub is_answered: bool,
-    /// The live brokers that did not answer, or that this user may not ask.
-    pub failures: Vec<(i32, Error)>,
+    /// For each live broker that did not answer, or that this user may not ask.
+    pub failures: Vec<Error>,
 }
 
 impl Sizes {
@@ -22,22 +20,25 @@ impl Sizes {
     pub fn gather(admin: &mut Admin, only: Option<&TopicInfo>) -> Result<Self, Error> {
         let mut sizes = Self::default();
         for broker in admin.cluster()?.brokers {
-            match admin.log_dirs_once(broker.id, only) {
-                Ok(dirs) => {
-                    sizes.is_answered = true;
-                    for replica in dirs.into_iter().flat_map(|dir| dir.replicas) {
-                        let topic = sizes.bytes.entry(replica.partition.topic).or_default();
-                        topic.insert((replica.partition.partition, broker.id), replica.size_bytes);
-                    }
-                }
-                Err(error) => sizes.failures.push((broker.id, error)),
-            }
+            sizes.add(broker.id, admin.log_dirs_once(broker.id, only));
         }
         Ok(sizes)
     }
 
+    pub(crate) fn add(&mut self, broker: i32, answer: Result<Vec<LogDirUse>, Error>) {
+        match answer {
+            Ok(dirs) => {
+                for replica in dirs.into_iter().flat_map(|dir| dir.replicas) {
+                    let topic = self.bytes.entry(replica.partition.topic).or_default();
+                    topic.insert((replica.partition.partition, broker), replica.size_bytes);
+                }
+            }
+            Err(error) => self.failures.push(error),
+        }
+    }
+
     /// The size of one broker's copy.
-    pub fn replica(&self, topic: &str, partition: i32, broker: i32) -> Option<u64> {
+    fn replica(&self, topic: &str, partition: i32, broker: i32) -> Option<u64> {
         self.bytes.get(topic)?.get(&(partition, broker)).copied()
     }
 

@@ -7,8 +7,9 @@ use serde::Serialize;
 
 use crate::cli::output::{Output, Stop, counted, ids, json, or_dash, table};
 use crate::cli::progress::with_progress;
-use crate::client::{Admin, Error, ErrorKind};
+use crate::client::{Admin, Error, ErrorKind, PartitionInfo, TopicInfo};
 use crate::escape::escaped;
+use crate::tools::health::{DamagedReplica, Health};
 
 /// How many rows of partitions or replicas are shown without `--all`.
 const FIRST_ROWS: usize = 10;
@@ -23,7 +24,6 @@ struct Description {
     leaderless: Vec<PartitionSummary>,
     /// Excludes the leaderless partitions.
     under_replicated: Vec<PartitionSummary>,
-    /// Replicas whose logs are damaged, missing, or cannot be opened.
     damaged: Vec<DamagedReplica>,
     /// Live brokers that did not answer DescribeLogDirs.
     silent: Vec<i32>,
@@ -31,13 +31,9 @@ struct Description {
     dedicated_controllers: Vec<i32>,
     /// Those of them that the controller does not hear from.
     silent_controllers: Vec<i32>,
-}
-
-#[derive(Serialize, PartialEq, Eq, PartialOrd, Ord)]
-struct DamagedReplica {
-    topic: String,
-    partition: i32,
-    broker: i32,
+    /// Why `--check` fails.
+    #[serde(skip)]
+    problems: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -45,6 +41,8 @@ struct BrokerSummary {
     id: i32,
     host: String,
     port: u16,
+    #[serde(skip)]
+    address: String,
     rack: Option<String>,
     fenced: bool,
     drained: bool,
@@ -82,6 +80,25 @@ impl Awaited {
             (_, false) => format!("any of brokers {}", ids(&self.brokers)),
         }
     }
+}
+
+fn partitions_where(
+    topics: &[TopicInfo],
+    matches: fn(&PartitionInfo) -> bool,
+) -> Vec<PartitionSummary> {
+    let mut found = Vec::new();
+    for topic in topics {
+        let matching = topic.partitions.iter().filter(|it| matches(it));
+        found.extend(matching.map(|each| PartitionSummary {
+            topic: topic.name.clone(),
+            partition: each.index,
+            leader: each.leader,
+            replicas: each.replicas.clone(),
+            in_sync: each.in_sync.clone(),
+            waits_for: None,
+        }));
+    }
+    found
 }
 
 fn find_awaited(
@@ -137,110 +154,54 @@ pub(super) fn run(
     } else {
         description.print(if all { usize::MAX } else { FIRST_ROWS }, out)
     };
-    let faults = description.faults();
-    if check && !faults.is_empty() {
-        return Err(Stop::Failed(faults.join("; ")));
+    if check && !description.problems.is_empty() {
+        return Err(Stop::Failed(description.problems.join("; ")));
     }
     Ok(printed?)
 }
 
 impl Description {
-    fn gather(admin: &mut Admin) -> Result<Self, Stop> {
-        let quorum = admin.quorum()?;
-        let cluster = admin.describe_cluster()?;
-        let mut all = Vec::new();
-        for topic in admin.topics()? {
-            all.extend(topic.partitions.into_iter().map(|each| PartitionSummary {
-                topic: topic.name.clone(),
-                partition: each.index,
-                leader: each.leader,
-                replicas: each.replicas,
-                in_sync: each.in_sync,
-                waits_for: None,
-            }));
-        }
-        let (mut damaged, mut silent) = (Vec::new(), Vec::new());
-        let live = cluster.brokers.iter().filter(|broker| !broker.is_fenced);
-        // Without a controller no broker is fenced, and each dead broker would cost a timeout.
-        for broker in live.filter(|_| quorum.is_some()).map(|it| it.info.id) {
-            match admin.damaged_replicas(broker) {
-                Ok(replicas) => damaged.extend(replicas.into_iter().map(|each| DamagedReplica {
-                    topic: each.topic.to_string(),
-                    partition: each.partition,
-                    broker,
-                })),
-                Err(_) => silent.push(broker),
-            }
-        }
-        damaged.sort_unstable();
-        let dedicated = |voters: &[i32]| {
-            let is_broker = |id| cluster.brokers.iter().any(|it| it.info.id == id);
-            Vec::from_iter(voters.iter().copied().filter(|id| !is_broker(*id)))
-        };
-        let (dedicated_controllers, silent_controllers) = (quorum
-            .as_ref()
-            .map(|it| (dedicated(&it.voters), dedicated(&it.silent))))
-        .unwrap_or_default();
-        let brokers = cluster.brokers.into_iter().map(|broker| {
+    fn gather(admin: &mut Admin) -> Result<Self, Error> {
+        let topics = admin.topics()?;
+        let health = Health::assess(admin, &topics)?;
+        let (dedicated_controllers, silent_controllers) = health.dedicated_controllers();
+        let mut problems = health.problems();
+        problems.extend(
+            (health.damaged.first())
+                .map(|it| format!("see {}-{} on broker {}", it.topic, it.partition, it.broker)),
+        );
+        let quorum = health.quorum?;
+        let brokers = Vec::from_iter(health.cluster.brokers.into_iter().map(|broker| {
             let id = broker.info.id;
             BrokerSummary {
                 id,
+                address: broker.info.address(),
                 host: broker.info.host,
                 port: broker.info.port,
                 rack: broker.info.rack,
                 fenced: broker.is_fenced,
                 drained: broker.is_drained,
                 voter: quorum.as_ref().map(|quorum| quorum.voters.contains(&id)),
-                leaders: all.iter().filter(|each| each.leader == Some(id)).count(),
-                replicas: all.iter().filter(|p| p.replicas.contains(&id)).count(),
+                leaders: health.counts[&id].leaders,
+                replicas: health.counts[&id].replicas,
             }
-        });
-        let (brokers, partitions) = (Vec::from_iter(brokers), all.len());
-        let (mut leaderless, under_replicated): (Vec<_>, _) = all
-            .into_iter()
-            .filter(|each| each.leader.is_none() || each.in_sync.len() < each.replicas.len())
-            .partition(|each| each.leader.is_none());
+        }));
+        let mut leaderless = partitions_where(&topics, |it| it.leader.is_none());
         find_awaited(admin, &mut leaderless, &brokers)?;
         Ok(Self {
-            id: cluster.cluster_id,
-            auto_rebalance: cluster.rebalances_by_itself,
+            id: health.cluster.cluster_id,
+            auto_rebalance: health.cluster.rebalances_by_itself,
             controller: quorum.map(|quorum| quorum.leader),
             brokers,
-            partitions,
+            partitions: topics.iter().map(|topic| topic.partitions.len()).sum(),
             leaderless,
-            under_replicated,
-            damaged,
-            silent,
+            under_replicated: partitions_where(&topics, PartitionInfo::is_under_replicated),
+            damaged: health.damaged,
+            silent: health.silent,
             dedicated_controllers,
             silent_controllers,
+            problems,
         })
-    }
-
-    fn faults(&self) -> Vec<String> {
-        let fenced = self.brokers.iter().filter(|broker| broker.fenced).count();
-        let counts = [
-            (fenced, "fenced broker"),
-            (self.leaderless.len(), "leaderless partition"),
-            (self.under_replicated.len(), "under-replicated partition"),
-            (self.damaged.len(), "damaged replica"),
-            (self.silent.len(), "silent broker"),
-            (self.silent_controllers.len(), "silent controller"),
-        ];
-        let counts = counts.into_iter().filter(|(count, _)| *count > 0);
-        let no_controller = self.controller.is_none().then(|| "no controller".into());
-        (no_controller.into_iter())
-            .chain(counts.map(|(count, noun)| counted(count, noun)))
-            .chain(self.first_damaged())
-            .collect()
-    }
-
-    fn first_damaged(&self) -> Option<String> {
-        let DamagedReplica {
-            topic,
-            partition,
-            broker,
-        } = self.damaged.first()?;
-        Some(format!("see {topic}-{partition} on broker {broker}"))
     }
 
     fn print(&self, max_rows: usize, out: &mut Output) -> std::io::Result<()> {
@@ -258,10 +219,6 @@ impl Description {
                 true => "voter",
                 false => "broker",
             });
-            let address = match broker.host.contains(':') {
-                true => format!("[{}]:{}", broker.host, broker.port),
-                false => format!("{}:{}", broker.host, broker.port),
-            };
             let state = match (broker.fenced, broker.drained) {
                 (false, false) => "live",
                 (false, true) => "drained",
@@ -270,7 +227,7 @@ impl Description {
             };
             [
                 broker.id.to_string(),
-                address,
+                broker.address.clone(),
                 or_dash(broker.rack.as_ref()),
                 or_dash(role),
                 state.to_owned(),

@@ -28,7 +28,8 @@ impl LagArgs {
         with_progress("Measuring lag", || {
             let mut groups = find(admin)?;
             if self.time_lag {
-                lag::add_time_lag(admin, &mut groups, admin.connection().request_timeout)?;
+                let budget = admin.connection().request_timeout;
+                lag::add_time_lag(admin, &mut groups, budget)?;
             }
             Ok(groups)
         })

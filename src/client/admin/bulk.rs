@@ -29,6 +29,16 @@ pub(crate) struct GroupOffsets {
     pub error: Option<Error>,
 }
 
+impl GroupOffsets {
+    fn failed(group: &ListedGroup, error: Error) -> Self {
+        Self {
+            info: GroupInfo::of_listed(group),
+            offsets: Vec::new(),
+            error: Some(error),
+        }
+    }
+}
+
 /// By group id. A group that a reply had an error for is left out.
 type ByGroup<T> = HashMap<String, T>;
 
@@ -55,9 +65,20 @@ impl Admin {
     }
 
     /// Ordered by id. The broker that lists a group is its coordinator, so none is looked up.
-    pub(crate) fn all_group_offsets(&mut self) -> Result<Vec<GroupOffsets>, Error> {
+    /// A group for which `known_error` has an error is not asked about.
+    pub(crate) fn all_group_offsets(
+        &mut self,
+        known_error: impl Fn(&str) -> Option<Error>,
+    ) -> Result<Vec<GroupOffsets>, Error> {
         let mut all = BTreeMap::new();
         for (broker, mut listed) in self.listed_groups()? {
+            listed.retain(|each| {
+                let Some(error) = known_error(&each.group_id) else {
+                    return true;
+                };
+                all.insert(each.group_id.to_string(), GroupOffsets::failed(each, error));
+                false
+            });
             listed.sort_by_key(GroupKind::of_listed);
             let same_kind =
                 listed.chunk_by(|a, b| GroupKind::of_listed(a) == GroupKind::of_listed(b));
@@ -83,32 +104,30 @@ impl Admin {
         for each in listed {
             let id = each.group_id.as_str();
             let described = match (infos.remove(id), offsets.remove(id)) {
-                (Some(info), Some(offsets)) => Ok((info, offsets)),
+                (Some(info), Some(offsets)) => Ok(GroupOffsets {
+                    info,
+                    offsets,
+                    error: None,
+                }),
                 (None, offsets) if kind == GroupKind::Other => {
-                    groups.push(GroupOffsets {
-                        info: GroupInfo::of_listed(each),
+                    let why = format!(
+                        "the members of a group of type {} cannot be described",
+                        each.group_type
+                    );
+                    Ok(GroupOffsets {
                         offsets: offsets.unwrap_or_default(),
-                        error: Some(Error::config(format_args!(
-                            "the members of a group of type {} cannot be described",
-                            each.group_type
-                        ))),
-                    });
-                    continue;
+                        ..GroupOffsets::failed(each, Error::config(why))
+                    })
                 }
                 // It has moved or changed its kind, or the broker is too old for batches.
-                _ => self.group_offsets(id).map(|it| (it.info, it.offsets)),
+                _ => self.group_offsets(id),
             };
-            let (info, offsets, error) = match described {
-                Ok((info, offsets)) => (info, offsets, None),
+            groups.push(match described {
+                Ok(group) => group,
                 Err(error) if error.refused_with() == Some(ErrorCode::GroupIdNotFound) => continue,
                 // Each further group would wait as long.
                 Err(error) if error.is_transient() => return Err(error),
-                Err(error) => (GroupInfo::of_listed(each), Vec::new(), Some(error)),
-            };
-            groups.push(GroupOffsets {
-                info,
-                offsets,
-                error,
+                Err(error) => GroupOffsets::failed(each, error),
             });
         }
         Ok(groups)

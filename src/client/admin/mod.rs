@@ -24,7 +24,7 @@ pub use self::configs::Setting;
 pub(crate) use self::groups::GroupKind;
 pub use self::groups::{GroupInfo, MemberInfo};
 pub(crate) use self::log_dirs::{LogDirUse, ReplicaUse};
-pub(crate) use self::placement::Election;
+pub(crate) use self::placement::{DescribedCluster, Election};
 pub(crate) use self::quorum::{QuorumInfo, QuorumMember};
 pub(crate) use self::quotas::{Quota, QuotaEntity};
 pub use self::share_groups::ShareOffset;
@@ -37,6 +37,7 @@ use super::engine::cluster::{
 use super::engine::wire::{ClientRequest, text};
 use super::{ConnectionConfig, Error, ErrorKind};
 use crate::protocol::{ErrorCode, NOTHING_CHANGED};
+use crate::security::acl::Operation;
 
 /// How many topics, partitions or groups one request names at most.
 const ITEMS_PER_REQUEST: usize = 1000;
@@ -318,6 +319,11 @@ fn check_change(code: i16, explanation: Option<&str>) -> Result<(), Error> {
     let is_unknown = code == ErrorCode::RequestTimedOut.code()
         && !explanation.is_some_and(|text| text.starts_with(NOTHING_CHANGED));
     Error::check(code, explanation).map_err(|error| error.with_outcome_unknown(is_unknown))
+}
+
+/// Whether a reply's authorized operations have this one. A broker that does not say allows all.
+fn allows(operations: i32, operation: Operation) -> bool {
+    operations == i32::MIN || operations & 1 << operation as u32 != 0
 }
 
 fn ids(brokers: &[BrokerId]) -> Vec<i32> {

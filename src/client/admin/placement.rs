@@ -1,4 +1,4 @@
-//! Brokers, leaders, and moving replicas. Only the command line uses these.
+//! Brokers, leaders, and moving replicas. None of it is public.
 
 use kafka_protocol::messages::alter_partition_reassignments_request::{
     ReassignablePartition, ReassignableTopic,
@@ -11,15 +11,22 @@ use kafka_protocol::messages::{
     UnregisterBrokerRequest,
 };
 
-use super::{Admin, AdminTarget, BrokerInfo, Effect, ITEMS_PER_REQUEST, check_change, ids};
+use super::{
+    Admin, AdminTarget, BrokerInfo, ClusterInfo, Effect, ITEMS_PER_REQUEST, allows, check_change,
+    ids,
+};
 use crate::client::engine::wire::text;
 use crate::client::{Error, ErrorKind, TopicPartition};
 use crate::protocol::{AUTO_REBALANCE_TAG, DRAINED_TAG, ErrorCode};
+use crate::security::acl::Operation;
 
 /// Every registered broker, whether or not it is live.
 pub(crate) struct DescribedCluster {
     pub cluster_id: String,
     pub rebalances_by_itself: bool,
+    /// The error that requests which need Describe on the cluster would get. Unlike those, this
+    /// puts no denial in a Hayase broker's log.
+    pub may_describe: Result<(), Error>,
     /// Ordered by id.
     pub brokers: Vec<DescribedBroker>,
 }
@@ -28,6 +35,23 @@ pub(crate) struct DescribedBroker {
     pub info: BrokerInfo,
     pub is_fenced: bool,
     pub is_drained: bool,
+}
+
+/// All that Metadata says, which lists only the live brokers.
+impl From<ClusterInfo> for DescribedCluster {
+    fn from(cluster: ClusterInfo) -> Self {
+        let live = |info| DescribedBroker {
+            info,
+            is_fenced: false,
+            is_drained: false,
+        };
+        Self {
+            cluster_id: cluster.id.unwrap_or_default(),
+            rebalances_by_itself: false,
+            may_describe: Ok(()),
+            brokers: cluster.brokers.into_iter().map(live).collect(),
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -52,7 +76,9 @@ pub(crate) struct OngoingReassignment {
 
 impl Admin {
     pub(crate) fn describe_cluster(&mut self) -> Result<DescribedCluster, Error> {
-        let request = DescribeClusterRequest::default().with_include_fenced_brokers(true);
+        let request = DescribeClusterRequest::default()
+            .with_include_fenced_brokers(true)
+            .with_include_cluster_authorized_operations(true);
         let reply = self.call(AdminTarget::Any, Effect::Idempotent, &request, |reply| {
             Error::check(reply.error_code, reply.error_message.as_deref()).map(|()| reply)
         })?;
@@ -72,6 +98,10 @@ impl Admin {
         Ok(DescribedCluster {
             cluster_id: reply.cluster_id.to_string(),
             rebalances_by_itself: (reply.unknown_tagged_fields).contains_key(&AUTO_REBALANCE_TAG),
+            may_describe: match allows(reply.cluster_authorized_operations, Operation::Describe) {
+                true => Ok(()),
+                false => Err(Error::refusal(ErrorCode::ClusterAuthorizationFailed, None)),
+            },
             brokers,
         })
     }

@@ -1,4 +1,4 @@
-//! The metadata quorum and its voters. Only the command line uses these.
+//! The metadata quorum and its voters. None of it is public.
 
 use kafka_protocol::messages::add_raft_voter_request::Listener;
 use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};

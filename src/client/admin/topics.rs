@@ -14,13 +14,15 @@ use kafka_protocol::messages::{
 };
 
 use super::{
-    Admin, AdminTarget, ConfigResource, Effect, ITEMS_PER_REQUEST, Setting, check_change, ids, only,
+    Admin, AdminTarget, ConfigResource, Effect, ITEMS_PER_REQUEST, Setting, allows, check_change,
+    ids, only,
 };
 use crate::client::engine::cluster::{RETRY_BACKOFF, metadata_request};
 use crate::client::engine::wire::text;
 use crate::client::engine::{ConsumerEngine, Poller};
-use crate::client::{ConsumerConfig, Error, IsolationLevel, Position, TopicPartition};
+use crate::client::{ConsumerConfig, Error, ErrorKind, IsolationLevel, Position, TopicPartition};
 use crate::protocol::{ErrorCode, TopicId};
+use crate::security::acl::Operation;
 
 const BROKER_DEFAULT: i16 = -1;
 
@@ -112,7 +114,18 @@ pub struct PartitionInfo {
     pub(crate) leader_epoch: i32,
 }
 
+impl PartitionInfo {
+    /// One without a leader does not count.
+    pub(crate) fn is_under_replicated(&self) -> bool {
+        self.leader.is_some() && self.in_sync.len() < self.replicas.len()
+    }
+}
+
 impl TopicInfo {
+    pub(crate) fn topic_partitions(&self) -> impl Iterator<Item = TopicPartition> {
+        (self.partitions.iter()).map(|it| TopicPartition::new(&self.name, it.index))
+    }
+
     fn read(topic: MetadataResponseTopic) -> Result<Self, Error> {
         Error::check(topic.error_code, None)?;
         let mut partitions: Vec<_> = (topic.partitions.iter())
@@ -154,14 +167,43 @@ impl Admin {
         &mut self,
         names: impl Iterator<Item = &'a str>,
     ) -> Result<BTreeMap<String, TopicInfo>, Error> {
-        let mut found = BTreeMap::new();
+        let topics = self
+            .metadata_of(names, false)?
+            .into_iter()
+            .flat_map(TopicInfo::read);
+        Ok(topics.map(|topic| (topic.name.clone(), topic)).collect())
+    }
+
+    /// Those of `names` that this user may not read. Unlike a fetch, this puts no denial in a
+    /// broker's log.
+    pub(crate) fn unreadable_topics<'a>(
+        &mut self,
+        names: impl Iterator<Item = &'a str>,
+    ) -> Result<BTreeSet<String>, Error> {
+        let topics = match self.metadata_of(names, true) {
+            Err(error) if error.kind() == ErrorKind::Unsupported => Vec::new(),
+            topics => topics?,
+        };
+        let denied = (topics.into_iter())
+            .filter(|it| !allows(it.topic_authorized_operations, Operation::Read));
+        Ok(denied.filter_map(|it| Some(it.name?.to_string())).collect())
+    }
+
+    fn metadata_of<'a>(
+        &mut self,
+        names: impl Iterator<Item = &'a str>,
+        with_operations: bool,
+    ) -> Result<Vec<MetadataResponseTopic>, Error> {
+        let mut topics = Vec::new();
         for names in Vec::from_iter(BTreeSet::from_iter(names)).chunks(ITEMS_PER_REQUEST) {
-            let request = metadata_request(Some(names.iter().copied()));
-            let reply = self.call(AdminTarget::Any, Effect::Idempotent, &request, Ok)?;
-            let topics = reply.topics.into_iter().flat_map(TopicInfo::read);
-            found.extend(topics.map(|topic| (topic.name.clone(), topic)));
+            let request = metadata_request(Some(names.iter().copied()))
+                .with_include_topic_authorized_operations(with_operations);
+            topics.extend(
+                self.call(AdminTarget::Any, Effect::Idempotent, &request, Ok)?
+                    .topics,
+            );
         }
-        Ok(found)
+        Ok(topics)
     }
 
     /// The first, if the topic exists, may be described, and has one.

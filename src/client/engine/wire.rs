@@ -34,6 +34,17 @@ impl ClientRequest for OffsetFetchRequest {
     }
 }
 
+impl ClientRequest for MetadataRequest {
+    const CLIENT_VERSIONS: (i16, i16) = (4, 12);
+
+    fn versions(&self) -> (i16, i16) {
+        match self.include_topic_authorized_operations {
+            true => (8, 12),
+            false => Self::CLIENT_VERSIONS,
+        }
+    }
+}
+
 macro_rules! client_versions {
     ($($request:ident: $oldest:literal to $newest:literal,)+) => {
         $(impl ClientRequest for $request {
@@ -49,7 +60,6 @@ client_versions! {
     SaslHandshakeRequest: 1 to 1,
     DescribeLogDirsRequest: 1 to 4,
     SaslAuthenticateRequest: 0 to 2,
-    MetadataRequest: 4 to 12,
     ProduceRequest: 3 to 8,
     InitProducerIdRequest: 0 to 4,
     AddPartitionsToTxnRequest: 0 to 3,

@@ -58,25 +58,25 @@ pub fn cluster(user: &User, metrics: &[MetricsSource]) -> Result<Value, ApiError
     user.with_snapshot(|snapshot| {
         let partitions = || snapshot.topics.iter().flat_map(|topic| &topic.partitions);
         let leaderless = partitions().filter(|it| it.info.leader.is_none());
-        let troubled = leaderless.chain(partitions().filter(|it| it.is_under_replicated()));
+        let troubled = leaderless.chain(partitions().filter(|it| it.info.is_under_replicated()));
         let by_lag = ListQuery {
             sort: Some("-lag".to_owned()),
             ..ListQuery::default()
         };
         let stuck = snapshot.groups.iter().filter(|group| group.stuck > 0);
-        let sizes = partitions().filter_map(|it| it.size_bytes);
+
         // No ACL guards `/metrics`, so the console applies the one for a cluster's own figures.
         let metrics = (snapshot.may_describe_cluster)
             .then(|| Vec::from_iter(metrics.iter().map(MetricsSource::to_json)));
         Ok(json!({
-            "id": snapshot.health.cluster_id,
-            "brokers": snapshot.health.brokers,
-            "problems": snapshot.health.problems,
+            "id": snapshot.cluster_id,
+            "brokers": snapshot.brokers,
+            "problems": snapshot.problems,
             "troubled": Vec::from_iter(troubled.take(EXAMPLES).map(Row::to_json)),
             "topics": snapshot.topics.len(),
             "partitions": partitions().count(),
             "groups": snapshot.groups.len(),
-            "size_bytes": snapshot.may_describe_cluster.then(|| sizes.sum::<u64>()),
+            "size_bytes": snapshot.size_bytes,
             "stuck": by_lag.select_pages_of(EXAMPLES, stuck)?,
             "rate": snapshot.rate,
             "lag": snapshot.lag,
@@ -122,7 +122,7 @@ pub fn group(user: &User, query: &GroupQuery) -> Result<Value, ApiError> {
         let stuck = group.offsets.iter().filter(|it| it.stuck_for.is_some());
         Ok(json!({
             "group": group.to_json(),
-            "error": group.error,
+            "error": group.error.as_ref().map(ToString::to_string),
             "lag": group.lag_history,
             "lag_seconds": group.lag_seconds_history,
             "stuck": Vec::from_iter(stuck.take(EXAMPLES).map(Row::to_json)),

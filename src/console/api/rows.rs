@@ -39,7 +39,7 @@ impl Row for TopicSample {
             "partitions": self.partitions.len(),
             "replication_factor": partitions().map(|it| it.info.replicas.len()).min(),
             "leaderless": partitions().filter(|it| it.info.leader.is_none()).count(),
-            "under_replicated": partitions().filter(|it| it.is_under_replicated()).count(),
+            "under_replicated": partitions().filter(|it| it.info.is_under_replicated()).count(),
             "records": self.records(),
             "size_bytes": self.size_bytes,
             "rate": self.rate.latest(),

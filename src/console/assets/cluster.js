@@ -84,7 +84,7 @@ function draw(cluster) {
     h(
       "div",
       { class: "stack tight" },
-      problems.length > 0 && notice("bad", `${problems.join(", ")}.`),
+      problems.length > 0 && notice("bad", `The cluster has ${problems.join(", ")}.`),
       troubled.length > 0 && table([topic, ...PLACEMENT_COLUMNS], troubled),
       sampleWarnings(cluster),
     ),
@@ -109,7 +109,7 @@ function draw(cluster) {
     h(
       "small",
       {},
-      `Cluster ${plain(cluster.id)}. `,
+      `Cluster ${plain(cluster.id || null)}. `,
       metrics === null && "The brokers' metrics need Describe on the cluster.",
       metrics?.length === 0 && "For shard load and sync latency, start the console with --metrics.",
     ),

@@ -43,7 +43,8 @@ interface BrokerMetrics {
 }
 
 interface Cluster extends Sampled {
-  id: string | null;
+  /** Empty if the brokers name none. */
+  id: string;
   brokers: Broker[];
   topics: number;
   partitions: number;

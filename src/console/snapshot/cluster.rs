@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::brokers::Health;
+use super::brokers::{self, BrokerSample};
 use super::groups::{self, GroupSample};
 use super::topics::{self, TopicSample};
-use crate::client::{Admin, ConnectionConfig, Error};
+use crate::client::{Admin, ConnectionConfig, Error, TopicInfo};
 
 use crate::console::series::Series;
 use crate::runtime::now_ms;
+use crate::tools::health::Health;
 use crate::tools::sizes::Sizes;
 
 /// A broker that has just died must not hold up the news of it for the whole request timeout.
@@ -32,7 +33,12 @@ impl Sampling {
 #[derive(Default)]
 pub struct Snapshot {
     pub at_ms: i64,
-    pub health: Health,
+    pub cluster_id: String,
+    pub brokers: Vec<BrokerSample>,
+    /// Empty if the cluster is healthy.
+    pub problems: Vec<String>,
+    /// One copy of each partition whose size is known.
+    pub size_bytes: Option<u64>,
     /// Whether a broker has confirmed that the user has Describe on the cluster.
     pub may_describe_cluster: bool,
     /// Ordered by name.
@@ -57,18 +63,22 @@ impl Snapshot {
         let mut connection = connection.clone();
         connection.request_timeout = connection.request_timeout.min(MAX_REQUEST_TIMEOUT);
         let admin = &mut Admin::connect(connection)?;
-        let (cluster, listed) = (admin.cluster()?, admin.topics()?);
-        let sizes = Sizes::gather(admin, None)?;
-        let may_describe_cluster = sizes.is_answered;
-        let failures = sizes
-            .failures
-            .iter()
-            .filter(|(_, error)| !error.is_denial());
-        let mut warnings =
-            Vec::from_iter(failures.map(|(_, it)| format!("Sizes are missing: {it}")));
-        let health = Health::assess(admin, cluster, &listed, &sizes);
-        let topics = topics::sample(admin, listed, &sizes, &previous.topics)?;
-        let (groups, lag) = match groups::sample(admin, sampling.stuck_after, &previous.groups) {
+        let listed = admin.topics()?;
+        let health = Health::assess(admin, &listed)?;
+        let mut sizes = Sizes::default();
+        for &broker in &health.answering {
+            sizes.add(broker, admin.log_dirs(broker));
+        }
+        let failures = sizes.failures.iter();
+        let mut warnings = Vec::from_iter(failures.map(|it| format!("Sizes are missing: {it}")));
+        let offsets = groups::read_offsets(admin, &previous.groups);
+        let partitions = Vec::from_iter(listed.iter().flat_map(TopicInfo::topic_partitions));
+        let logs = admin.log_ranges(&partitions.iter().collect())?;
+        let topics = topics::sample(listed, &logs, &sizes, &previous.topics);
+        let groups = offsets.and_then(|it| {
+            groups::sample(admin, it, &logs, sampling.stuck_after, &previous.groups)
+        });
+        let (groups, lag) = match groups {
             Ok(groups) => {
                 let lags = groups.iter().filter_map(|group| group.lag);
                 let lag = lags.fold(0, i64::saturating_add);
@@ -81,11 +91,19 @@ impl Snapshot {
         };
         let rates = topics.iter().filter(|topic| !topic.is_internal);
         let rate = rates.filter_map(|it| it.rate.latest()).reduce(|a, b| a + b);
+        let partitions = topics.iter().flat_map(|topic| &topic.partitions);
+        let (size_bytes, has_sizes) = (
+            partitions.filter_map(|it| it.size_bytes).sum(),
+            !health.answering.is_empty(),
+        );
         let at_ms = now_ms();
         let mut snapshot = Self {
             at_ms,
-            health,
-            may_describe_cluster,
+            brokers: brokers::sample(&health),
+            problems: health.problems(),
+            size_bytes: has_sizes.then_some(size_bytes),
+            may_describe_cluster: has_sizes || health.quorum.is_ok(),
+            cluster_id: health.cluster.cluster_id,
             topics,
             groups,
             rate: previous.rate.with(at_ms, rate.map(f64::from)),

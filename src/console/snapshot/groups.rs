@@ -3,20 +3,25 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use crate::client::{Admin, Error, MemberInfo, TopicPartition};
+use crate::client::{Admin, Error, GroupOffsets, MemberInfo, TopicPartition};
 use crate::console::series::Series;
 use crate::runtime::now_ms;
-use crate::tools::lag::{GroupLag, PartitionLag, add_time_lag, all_groups};
+use crate::tools::lag::{GroupLag, Logs, PartitionLag, add_time_lag, measure};
 
 /// How long one sample may fetch records for their timestamps.
 const TIME_LAG_BUDGET: Duration = Duration::from_secs(2);
+/// Describe on the cluster lists every group. One that the user may not describe is asked about only
+/// this often, since the broker logs each denial.
+const DENIED_GROUP_INTERVAL: Duration = Duration::from_secs(10 * 60);
 
 pub struct GroupSample {
     pub id: String,
     pub kind: &'static str,
     pub state: String,
     /// Why its members or offsets are missing.
-    pub error: Option<String>,
+    pub error: Option<Error>,
+    /// When a broker denied the request for them.
+    denied_at: Option<Instant>,
     pub members: Vec<MemberSample>,
     /// Ordered by partition.
     pub offsets: Vec<OffsetSample>,
@@ -49,15 +54,29 @@ pub fn find<'a>(groups: &'a [GroupSample], id: &str) -> Option<&'a GroupSample> 
     Some(&groups[groups.binary_search_by(|it| it.id.as_str().cmp(id)).ok()?])
 }
 
+pub fn read_offsets(
+    admin: &mut Admin,
+    previous: &[GroupSample],
+) -> Result<Vec<GroupOffsets>, Error> {
+    admin.all_group_offsets(|id| {
+        let group = find(previous, id)?;
+        group.recent_denial().and(group.error.clone())
+    })
+}
+
 pub fn sample(
     admin: &mut Admin,
+    listed: Vec<GroupOffsets>,
+    logs: &Logs,
     stuck_after: Duration,
     previous: &[GroupSample],
 ) -> Result<Vec<GroupSample>, Error> {
     let (mut groups, mut moved) = (Vec::new(), Vec::new());
-    let (listed, now, at_ms) = (all_groups(admin)?, Instant::now(), now_ms());
-    for mut group in listed {
-        match find(previous, &group.info.id).and_then(|it| it.aged_time_lags(&group, now)) {
+    let (now, at_ms) = (Instant::now(), now_ms());
+    for group in listed {
+        let earlier = find(previous, &group.info.id);
+        let mut group = measure(group, logs);
+        match earlier.and_then(|it| it.aged_time_lags(&group, now)) {
             Some(lags_ms) => {
                 (group.partitions.iter_mut().zip(lags_ms))
                     .for_each(|(it, ms)| it.lag_ms = Some(ms));
@@ -109,7 +128,9 @@ impl GroupSample {
             kind: group.info.kind.name(),
             id: group.info.id,
             state: group.info.state,
-            error: group.error.map(|error| error.to_string()),
+            denied_at: (group.error.as_ref().is_some_and(Error::is_denial))
+                .then(|| earlier.and_then(Self::recent_denial).unwrap_or(now)),
+            error: group.error,
             members: group.info.members.into_iter().map(MemberSample).collect(),
             topics: topics.into_iter().cloned().collect(),
             lag: progress()
@@ -126,6 +147,10 @@ impl GroupSample {
             lag_seconds_history: Series::default(),
             sampled_at: now,
         }
+    }
+
+    fn recent_denial(&self) -> Option<Instant> {
+        (self.denied_at).filter(|at| self.sampled_at - *at < DENIED_GROUP_INTERVAL)
     }
 
     fn offset(&self, partition: &TopicPartition) -> Option<&OffsetSample> {

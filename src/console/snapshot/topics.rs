@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use crate::client::{Admin, Error, PartitionInfo, TopicInfo, TopicPartition};
+use crate::client::{PartitionInfo, TopicInfo, TopicPartition};
 use crate::console::series::Series;
 use crate::runtime::now_ms;
+use crate::tools::lag::Logs;
 use crate::tools::sizes::Sizes;
 
 pub struct TopicSample {
@@ -49,12 +50,6 @@ impl TopicSample {
     }
 }
 
-impl PartitionSample {
-    pub fn is_under_replicated(&self) -> bool {
-        self.info.leader.is_some() && self.info.in_sync.len() < self.info.replicas.len()
-    }
-}
-
 pub fn position(topics: &[TopicSample], name: &str) -> Option<usize> {
     topics
         .binary_search_by(|it| it.name.as_str().cmp(name))
@@ -62,16 +57,11 @@ pub fn position(topics: &[TopicSample], name: &str) -> Option<usize> {
 }
 
 pub fn sample(
-    admin: &mut Admin,
     topics: Vec<TopicInfo>,
+    logs: &Logs,
     sizes: &Sizes,
     previous: &[TopicSample],
-) -> Result<Vec<TopicSample>, Error> {
-    let mut all = Vec::new();
-    for topic in &topics {
-        all.extend((topic.partitions.iter()).map(|it| TopicPartition::new(&topic.name, it.index)));
-    }
-    let logs = admin.log_ranges(&all.iter().collect())?;
+) -> Vec<TopicSample> {
     let (sampled_at, at_ms) = (Instant::now(), now_ms());
     let sample = |topic: TopicInfo| {
         let size_bytes = sizes.topic(&topic);
@@ -97,5 +87,5 @@ pub fn sample(
         }
         sample
     };
-    Ok(topics.into_iter().map(sample).collect())
+    topics.into_iter().map(sample).collect()
 }

@@ -42,7 +42,7 @@ pub const SECURED: &[(&str, &str)] = &[
 ];
 
 pub type Resource = (ResourceType, &'static str);
-const THE_CLUSTER: Resource = (ResourceType::Cluster, CLUSTER);
+pub const THE_CLUSTER: Resource = (ResourceType::Cluster, CLUSTER);
 
 pub const fn topic(name: &'static str) -> Resource {
     (ResourceType::Topic, name)

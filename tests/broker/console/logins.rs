@@ -1,7 +1,7 @@
 //! TLS, logins, and what each user's ACLs let through.
 
 use super::*;
-use crate::access::{self, ADMIN_PASSWORD, ANN_PASSWORD, Operation, Secured, topic};
+use crate::access::{self, ADMIN_PASSWORD, ANN_PASSWORD, Operation, Secured, group, topic};
 use crate::monitoring::Http;
 
 impl Console {
@@ -73,6 +73,37 @@ fn each_user_sees_and_does_only_what_the_acls_allow() {
 
     console.cookie = admin;
     console.apply(&admins_change).ok();
+}
+
+#[test]
+fn samples_do_not_fill_the_log_with_denials() {
+    let mut secured = secured();
+    access::find_coordinators(&mut secured.admin);
+    secured.admin.commit("payroll", "private", 0, 0);
+    secured.admin.commit("audit", "private", 0, 0);
+    secured.allow(Operation::Describe, topic("private"));
+    secured.allow(Operation::Describe, group("payroll"));
+    let mut console = start(&secured);
+    console.log_in("ann", ANN_PASSWORD);
+    let http = Http::of(&secured.broker);
+    let denials = || http.scrape().sum("hayase_denials_total").unwrap();
+    let await_samples = || {
+        (0..3).fold(Value::Null, |last, _| {
+            console.wait_for("groups", |it| it["sample"]["at_ms"] != last)["sample"]["at_ms"].take()
+        })
+    };
+    let groups = console.wait_for("groups", |it| it["rows"][0]["lag"] == 1);
+    assert_eq!(column(&groups["rows"], "/lag_ms"), json!([null]));
+    await_samples();
+    assert_eq!(denials(), 0.0, "{}", secured.broker.stderr());
+
+    // That lists `audit` too, and only a denial shows that it may not be described.
+    secured.allow(Operation::Describe, access::THE_CLUSTER);
+    console.wait_for("group?group=audit", |it| it["error"].is_string());
+    let once = denials();
+    await_samples();
+    assert_eq!(denials(), once);
+    assert!(console.get("cluster").ok()["size_bytes"].is_number());
 }
 
 #[test]
