@@ -89,8 +89,7 @@ impl RangeReader {
         let (partitions, level) = (&selection.partitions, selection.isolation_level);
         // Following waits for a partition that has no leader, where a lookup here would fail.
         if let (Start::At(position), None) = (selection.start, selection.end) {
-            let bounds = partitions.iter().map(|it| (it.clone(), position, None));
-            return Self::connect(admin, &selection, bounds.collect(), false);
+            return Self::follow(admin, &selection, |_| position);
         }
         let log_ends = admin.offsets_under(level, partitions, Position::End)?;
         let mut look_up = |position| match position {
@@ -122,6 +121,16 @@ impl RangeReader {
             .map(|(it, start, end)| (partitions[it].clone(), Position::Offset(start), end));
         let may_cut_batches = selection.end.is_some_and(|end| end != Position::End);
         Self::connect(admin, &selection, bounds.collect(), may_cut_batches)
+    }
+
+    /// Follows each of the selection's partitions from its `start`, whatever the selection's own is.
+    pub fn follow(
+        admin: &Admin,
+        selection: &Selection,
+        start: impl Fn(&TopicPartition) -> Position,
+    ) -> Result<Self, Error> {
+        let bounds = (selection.partitions.iter()).map(|it| (it.clone(), start(it), None));
+        Self::connect(admin, selection, bounds.collect(), false)
     }
 
     /// Reads these offsets of the selection's partitions, whatever its own start and end are.

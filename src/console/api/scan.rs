@@ -46,39 +46,6 @@ enum Mode {
     Time,
 }
 
-/// The partitions that can be read now.
-pub struct Readable {
-    pub partitions: Vec<TopicPartition>,
-    logs: Vec<Range<i64>>,
-    /// Says so if any are left out.
-    pub note: Option<String>,
-}
-
-pub fn readable_logs(
-    admin: &mut Admin,
-    topic: &str,
-    partition: Option<i32>,
-) -> Result<Readable, ApiError> {
-    let partitions = select_partitions(admin, &[topic.to_owned()], partition.as_slice())?;
-    let logs = admin.log_ranges(&partitions.iter().collect())?;
-    if logs.is_empty() {
-        return Err(ApiError::unreachable(format!(
-            "no leader of {topic} answers"
-        )));
-    }
-    let missing = partitions.len() - logs.len();
-    let note = (missing > 0).then(|| {
-        let missing = counted(missing, "partition");
-        format!("This leaves out {missing} whose leader does not answer.")
-    });
-    let (partitions, logs) = logs.into_iter().unzip();
-    Ok(Readable {
-        partitions,
-        logs,
-        note,
-    })
-}
-
 pub fn page(user: &User, request: &ScanRequest) -> Result<Value, ApiError> {
     let limit = request.limit.unwrap_or(DEFAULT_RECORDS);
     if !(1..=MAX_RECORDS).contains(&limit) {
@@ -87,11 +54,19 @@ pub fn page(user: &User, request: &ScanRequest) -> Result<Value, ApiError> {
     }
     let filter = search_filter(request.search.as_deref())?;
     user.with_admin(|admin| {
-        let Readable {
-            partitions,
-            mut logs,
-            note,
-        } = readable_logs(admin, &request.topic, request.partition)?;
+        let topic = &request.topic;
+        let wanted = select_partitions(
+            admin,
+            std::slice::from_ref(topic),
+            request.partition.as_slice(),
+        )?;
+        let (partitions, mut logs): (Vec<_>, Vec<_>) =
+            (admin.log_ranges(&wanted.iter().collect())?.into_iter()).unzip();
+        if logs.is_empty() {
+            return Err(ApiError::unreachable(format!(
+                "no leader of {topic} answers"
+            )));
+        }
         request.narrow(admin, &partitions, &mut logs)?;
         let selection = Selection {
             filter,
@@ -101,7 +76,12 @@ pub fn page(user: &User, request: &ScanRequest) -> Result<Value, ApiError> {
             Mode::Newest => read_newest(admin, &selection, &logs, limit)?,
             _ => read_oldest(admin, &selection, &logs, limit)?,
         };
-        page.notes.extend(note);
+        if let missing @ 1.. = wanted.len() - logs.len() {
+            let missing = counted(missing, "partition");
+            page.notes.push(format!(
+                "This leaves out {missing} whose leader does not answer."
+            ));
+        }
         // A partition whose leader does not answer keeps its place for the next page.
         for (&number, bound) in request.resume.iter().flatten() {
             let read = selection

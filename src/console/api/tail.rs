@@ -9,11 +9,13 @@ use tokio::sync::mpsc::{Receiver, Sender, channel};
 
 use super::input::{search_filter, short};
 use super::record::Excerpt;
-use super::scan::{Readable, readable_logs};
-use crate::client::{Error, IsolationLevel, Position};
+
+use crate::client::{Error, Position};
 use crate::console::error::ApiError;
 use crate::console::sessions::Session;
-use crate::tools::range::{Polled, RangeReader, Selection, Start};
+use crate::runtime::now_ms;
+use crate::tools::names::select_partitions;
+use crate::tools::range::{Polled, RangeReader, Selection};
 
 const UPDATE_INTERVAL: Duration = Duration::from_millis(250);
 /// Further matches of one interval are only counted.
@@ -31,7 +33,6 @@ struct Tail {
     reader: RangeReader,
     scanned: u64,
     omitted: u64,
-    note: Option<String>,
 }
 
 /// Every record that is written after this returns is in the tail. It ends when the receiver is
@@ -40,21 +41,20 @@ pub fn start(session: &Arc<Session>, query: TailQuery) -> Result<Receiver<Value>
     let permit = session.user.tail_permit()?;
     let filter = search_filter(query.search.as_deref())?;
     let tail = session.user.with_admin(|admin| {
-        let Readable {
-            partitions, note, ..
-        } = readable_logs(admin, &query.topic, query.partition)?;
+        let partitions = select_partitions(admin, &[query.topic], query.partition.as_slice())?;
+        let (started_ms, logs) = (now_ms(), admin.log_ranges(&partitions.iter().collect())?);
+        // A partition without a leader may get records before its end can be looked up.
+        let start = |it: &_| {
+            (logs.get(it)).map_or(Position::Time(started_ms), |log| Position::Offset(log.end))
+        };
         let selection = Selection {
-            partitions,
-            start: Start::At(Position::End),
-            end: None,
-            isolation_level: IsolationLevel::ReadUncommitted,
             filter,
+            ..Selection::all_of(partitions)
         };
         Ok(Tail {
-            reader: RangeReader::open(admin, selection, |_| true)?,
+            reader: RangeReader::follow(admin, &selection, start)?,
             scanned: 0,
             omitted: 0,
-            note,
         })
     })?;
     let ((sender, receiver), session) = (channel(1), Arc::downgrade(session));
@@ -76,7 +76,7 @@ impl Tail {
                 "records": std::mem::take(&mut records),
                 "scanned": self.scanned,
                 "omitted": self.omitted,
-                "obstacle": obstacle.map(|error| error.to_string()).or(self.note.clone()),
+                "obstacle": obstacle.map(|error| error.to_string()),
             });
             if sender.blocking_send(update).is_err() || failure.is_some() {
                 return;

@@ -104,3 +104,31 @@ fn tails_follow_new_matches_and_are_limited() {
     tails.pop();
     wait_until("a closed tail's place", || open().status == 200);
 }
+
+#[test]
+fn a_tail_picks_up_a_partition_that_had_no_leader() {
+    let mut cluster = Cluster::start(1);
+    let (stays, leaves) = (cluster.ids()[0], cluster.add_broker());
+    cluster.create_topic_on("orders", &[&[stays], &[leaves]], &[]);
+    let append = |cluster: &Cluster, value: &str| {
+        let mut leader = cluster.leader_client("orders", 1);
+        leader.append("orders", 1, batch(&[value]));
+    };
+    append(&cluster, "old");
+    cluster.stop(leaves);
+    let console = Console::start(cluster.node(stays), "");
+    let problems = json!(["1 fenced broker", "1 leaderless partition"]);
+    console.wait_for("cluster", |it| it["problems"] == problems);
+    let mut tail = console.get("tail?topic=orders");
+    wait_until("the tail to name the partition", || {
+        tail.next_update().unwrap()["obstacle"]
+            .to_string()
+            .contains("orders-1")
+    });
+    cluster.start_node(leaves);
+    append(&cluster, "new");
+    let first = wait_for("a record", || {
+        tail.next_update()?["records"].get(0).cloned()
+    });
+    assert_eq!(first["value"]["text"], "new");
+}
