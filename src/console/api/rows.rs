@@ -136,6 +136,7 @@ impl Row for OffsetSample {
             "topic": progress.partition.topic,
             "partition": progress.partition.partition,
             "committed": exact(progress.offset),
+            "start": exact(progress.log.as_ref().map(|log| log.start)),
             "end": exact(progress.log.as_ref().map(|log| log.end)),
             "lag": progress.lag,
             "lag_ms": progress.lag_ms,

@@ -10,9 +10,9 @@ import { pagedList } from "./table.js";
 import { params, url } from "./urls.js";
 import { badge, button, heading, notice, stats, tabs, topicLink } from "./widgets.js";
 
-/** @param {LagRow} row The page of the record that the group reads next. */
-function nextRecordUrl({ topic, partition, committed }) {
-  return url("/record", { topic, partition, offset: committed, group: params().group });
+/** @param {LagRow} row The page of the record that the group reads next, or of the oldest. */
+function nextRecordUrl({ topic, partition, committed, start }) {
+  return url("/record", { topic, partition, offset: committed ?? start, group: params().group });
 }
 
 /** @type {Column<LagRow>[]} */
@@ -58,8 +58,9 @@ const MEMBER_COLUMNS = [
 /** @param {LagRow} row */
 function stuckNotice(row) {
   const { topic, partition, committed, stuck_ms, lag } = row;
-  const what = h("strong", {}, `${topic}-${partition} is stuck at offset ${committed}.`);
-  const detail = ` It has not moved for ${duration(stuck_ms)}, with ${counted(lag ?? 0, "record")} to read.`;
+  const where = committed === null ? "before its first commit" : `at offset ${committed}`;
+  const what = h("strong", {}, `${topic}-${partition} is stuck ${where}.`);
+  const detail = ` It has not moved for ${duration(stuck_ms)}, with ${lag === null ? "records" : counted(lag, "record")} to read.`;
   const link = h("a", { class: "button", href: nextRecordUrl(row) }, "Show the record");
   return notice("bad", h("p", {}, what, detail), link);
 }

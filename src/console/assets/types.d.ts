@@ -112,6 +112,7 @@ interface LagRow {
   topic: string;
   partition: number;
   committed: string | null;
+  start: string | null;
   end: string | null;
   lag: number | null;
   lag_ms: number | null;

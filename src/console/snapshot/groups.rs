@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use crate::client::{Admin, Error, GroupOffsets, MemberInfo, TopicPartition};
+use crate::client::{Admin, Error, GroupOffsets, MemberInfo, ShareOffset, TopicPartition};
 use crate::console::series::Series;
 use crate::runtime::now_ms;
 use crate::tools::lag::{GroupLag, Logs, PartitionLag, add_time_lag, measure};
@@ -44,6 +44,8 @@ pub struct OffsetSample {
     pub progress: PartitionLag,
     /// The `client.id` of the first member that is assigned the partition.
     pub client: Option<String>,
+    /// For a consumer group without a commit here, where the log ended when that was first seen.
+    uncommitted_from: Option<i64>,
     /// Since when the group has had records to read from this same offset.
     waiting_since: Option<Instant>,
     /// How long that has been, if it counts as stuck.
@@ -73,8 +75,9 @@ pub fn sample(
 ) -> Result<Vec<GroupSample>, Error> {
     let (mut groups, mut moved) = (Vec::new(), Vec::new());
     let (now, at_ms) = (Instant::now(), now_ms());
-    for group in listed {
+    for mut group in listed {
         let earlier = find(previous, &group.info.id);
+        earlier.inspect(|it| it.keep_uncommitted(&mut group, logs));
         let mut group = measure(group, logs);
         match earlier.and_then(|it| it.aged_time_lags(&group, now)) {
             Some(lags_ms) => {
@@ -104,18 +107,30 @@ pub fn sample(
 
 impl GroupSample {
     fn new(group: GroupLag, earlier: Option<&Self>, now: Instant, stuck_after: Duration) -> Self {
-        let members = group.info.members.iter();
+        let (members, is_share_group) = (group.info.members.iter(), group.info.is_share_group());
         let clients: HashMap<_, _> = members.map(|it| (&it.id, &it.client_id)).collect();
         let sample = |progress: PartitionLag| {
             let before = earlier.and_then(|group| group.offset(&progress.partition));
             let unmoved = before.filter(|it| it.progress.offset == progress.offset);
-            // With no lag in time, only transaction markers are left to read.
-            let is_waiting = progress.next_offset().is_some() && progress.lag_ms != Some(0);
+            let is_uncommitted = progress.offset.is_none() && !is_share_group;
+            let log = progress.log.as_ref().filter(|_| is_uncommitted);
+            let uncommitted_from = unmoved
+                .and_then(|it| it.uncommitted_from)
+                .or(log.map(|log| log.end));
+            let is_waiting = match log.zip(uncommitted_from) {
+                // A member that starts at the end has nothing to commit until a record comes.
+                Some((log, from)) => {
+                    !log.is_empty() && (log.end > from || progress.members.is_empty())
+                }
+                // With no lag in time, only transaction markers are left to read.
+                None => progress.next_offset().is_some() && progress.lag_ms != Some(0),
+            };
             let since = is_waiting.then(|| unmoved.and_then(|it| it.waiting_since).unwrap_or(now));
             OffsetSample {
                 client: (progress.members.first())
                     .and_then(|id| Some(clients.get(id)?.to_string())),
                 progress,
+                uncommitted_from,
                 waiting_since: since,
                 stuck_for: since.map(|it| now - it).filter(|it| *it >= stuck_after),
             }
@@ -147,6 +162,33 @@ impl GroupSample {
             lag_seconds_history: Series::default(),
             sampled_at: now,
         }
+    }
+
+    /// Only an assignment ties a group to a partition in which it has never committed. This keeps those
+    /// partitions while it has none, as when its consumers keep failing.
+    fn keep_uncommitted(&self, group: &mut GroupOffsets, logs: &Logs) {
+        let is_assigned = group
+            .info
+            .members
+            .iter()
+            .any(|it| !it.partitions.is_empty());
+        if is_assigned || group.error.is_some() {
+            return;
+        }
+        let uncommitted = self
+            .offsets
+            .iter()
+            .filter(|it| it.uncommitted_from.is_some());
+        let partitions = uncommitted
+            .map(|it| &it.progress.partition)
+            .filter(|it| logs.contains_key(it));
+        let kept = partitions.map(|it| ShareOffset {
+            partition: it.clone(),
+            start_offset: None,
+            lag: None,
+        });
+        // In front, so that a commit that has come since replaces its entry.
+        group.offsets.splice(..0, kept);
     }
 
     fn recent_denial(&self) -> Option<Instant> {

@@ -95,6 +95,43 @@ fn a_partition_is_stuck_until_its_commit_moves() {
 }
 
 #[test]
+fn a_group_can_be_stuck_before_its_first_commit() {
+    let broker = broker();
+    let mut client = broker.client();
+    client.create_topic("orders", 3);
+    for partition in 0..2 {
+        client.append("orders", partition, batch(&["old"]));
+    }
+    let mut config = GroupConfig::new(broker.address().to_string(), "billing");
+    config.auto_commit = None;
+    let mut member = GroupConsumer::connect(config).unwrap();
+    member.subscribe(["orders"]).unwrap();
+    wait_until("an assignment", || {
+        member.poll(Duration::from_millis(10)).unwrap();
+        !member.assignment().is_empty()
+    });
+    let console = Console::start(&broker, "");
+    console.wait_for("offsets?group=billing", |it| it["total"] == 3);
+    let await_stuck = |partitions: Value| {
+        console.wait_for("group?group=billing", |it| {
+            column(&it["stuck"], "/partition") == partitions
+        })
+    };
+
+    // The member may rightly have started past the old record of partition 0.
+    client.append("orders", 1, batch(&["new"]));
+    let stuck = &await_stuck(json!([1]))["stuck"][0];
+    assert_eq!(
+        [&stuck["committed"], &stuck["start"]],
+        [&json!(null), &json!("0")]
+    );
+    drop(member);
+    await_stuck(json!([0, 1]));
+    client.commit("billing", "orders", 1, 2);
+    await_stuck(json!([0]));
+}
+
+#[test]
 fn groups_of_every_kind_have_members() {
     let broker = broker();
     broker.client().create_topic("orders", 1);
