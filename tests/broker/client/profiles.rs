@@ -135,3 +135,26 @@ fn a_profile_keeps_its_login_to_itself() {
     home.run("topic list", 1);
     home.run(&format!("topic list -b {address}"), 0);
 }
+
+#[test]
+fn private_keys_are_neither_shown_nor_taken_as_arguments() {
+    let home = Home(tempfile::tempdir().unwrap());
+    home.run("profile create prod -b 127.0.0.1", 0);
+    let path = home.0.path().join("hayase/profiles/prod.properties");
+    for name in ["ssl.key.pem", "ssl.keystore.key"] {
+        let refusal = home.run(&format!("profile set prod {name}=PRIVATE"), 1);
+        assert!(refusal.contains("other local users"), "{refusal}");
+        fs::write(
+            &path,
+            format!("ssl.certificate.pem=PUBLIC\n{name}=PRIVATE\n"),
+        )
+        .unwrap();
+        for line in ["profile describe prod", "profile describe prod --json"] {
+            let shown = home.run(line, 0);
+            assert!(
+                shown.contains(name) && shown.contains("PUBLIC") && !shown.contains("PRIVATE"),
+                "{shown}"
+            );
+        }
+    }
+}
