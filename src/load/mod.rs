@@ -49,4 +49,6 @@ pub use setup::RunSetup;
 pub use token::Token;
 use units::{GIB, MIB};
 pub use version::{VERSION, commit_of};
-pub use workload::{Count, DriverFile, Overrides, Size, Sweep, SweepCase, TimeSpan, Workload};
+pub use workload::{
+    Count, DriverFile, Overrides, Size, Sweep, SweepCase, TimeSpan, Workload, built_in_names,
+};

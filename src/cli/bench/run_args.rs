@@ -6,16 +6,12 @@ use std::sync::atomic::AtomicBool;
 
 use super::super::Failure;
 use super::output::{cannot_write, one_line, print};
-use crate::load::{DriverFile, Overrides, Report, Workload};
+use crate::load::{DriverFile, Overrides, Report, Workload, built_in_names};
 use crate::runtime::{CoreSelection, allowed_cores, stop_signals, usable_core_count, usable_cores};
 
 #[derive(clap::Args)]
 pub(super) struct RunArgs {
-    /// A file in our format or OpenMessaging's, or one of: bulk, small, unbatched, keyed, latency,
-    /// durable, durable-1, durable-100, compressed, compressed-zstd, fan-out, backlog, backlog-none,
-    /// retention, retention-paced, retention-none, replicated, keyed-replicated, latency-replicated,
-    /// partitions-10000, sustained, transactions
-    #[arg(default_value = "bulk")]
+    #[arg(default_value = "bulk", help = format!("A file in our format or OpenMessaging's, or one of: {}", built_in_names()))]
     workload: String,
     /// The generator's cores [default: those that the broker leaves]
     #[arg(long, value_name = "N|LIST")]

@@ -38,13 +38,17 @@ const BUILT_IN: [(&str, &str); 24] = built_in![
     "queue-200"
 ];
 
+/// Separated by commas.
+pub fn built_in_names() -> String {
+    BUILT_IN.map(|(name, _)| name).join(", ")
+}
+
 pub(super) fn load(name_or_path: &str) -> Result<Workload, Error> {
     let path = Path::new(name_or_path);
     let bytes = match BUILT_IN.iter().find(|(name, _)| *name == name_or_path) {
         Some((_, text)) => text.as_bytes().to_vec(),
         None => std::fs::read(path).map_err(|cause| {
-            let names = BUILT_IN.map(|(name, _)| name).join(", ");
-            Error(format!(
+            let names = built_in_names(); Error(format!(
                 "cannot read the workload file {name_or_path}: {cause}. The built-in workloads are {names}"
             ))
         })?,

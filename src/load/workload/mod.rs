@@ -15,6 +15,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 pub use self::driver::DriverFile;
+pub use self::file::built_in_names;
 pub use self::record_sizes::RecordSizes;
 pub(super) use self::record_sizes::WeightedSize;
 pub use self::sweep::{Sweep, SweepCase};

@@ -302,6 +302,17 @@ fn a_broker_that_dies_gives_partial_results_and_no_false_loss() {
 }
 
 #[test]
+fn the_help_names_every_built_in_workload() {
+    let help = hayase().args(["bench", "--help"]).output().unwrap().stdout;
+    let help = String::from_utf8(help).unwrap();
+    let words = Vec::from_iter(help.split([' ', ',', '\n']));
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/bench/workloads");
+    for file in names_in(Path::new(folder)) {
+        assert!(words.contains(&file.trim_end_matches(".yaml")), "{file}");
+    }
+}
+
+#[test]
 fn mistakes_are_explained_before_anything_runs() {
     for (arguments, words) in [
         ("bluk", "The built-in workloads are bulk"),
