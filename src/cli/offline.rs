@@ -13,18 +13,16 @@ use crate::protocol::batch::Batch;
 use crate::protocol::{NodeId, Offset, PartitionId, TopicId};
 use crate::runtime::{self, IoMode, RingDisk, ShardThread};
 use crate::storage::data_dir::LogDirInfo;
+use crate::storage::dir_checkpoints::{DirCheckpoints, PartitionName};
 use crate::storage::folder::partition_name;
 use crate::storage::journal::Replay;
 use crate::storage::repair::RepairInput;
 use crate::storage::replica_dirs::{self, ReplicaDirs};
 use crate::storage::synced::{PreviousSyncedOffsets, SyncedOffsets};
-use crate::storage::{Checkpoint, DamageMap, DataDir, LogError, checkpoint};
+use crate::storage::{Checkpoint, DamageMap, DataDir, LogError};
 
 /// A committed offset that is further beyond a log than this was never given out.
 const FURTHEST_COMMIT: i64 = 1 << 40;
-
-/// A topic's name and a partition's index.
-pub(super) type PartitionName = (String, i32);
 
 /// The directory of each of this node's replicas.
 type Homes = BTreeMap<PartitionId, PathBuf>;
@@ -159,14 +157,7 @@ async fn gather(
 ) -> Result<Vec<OfflineReplica>, LogError> {
     let mut by_dir = BTreeMap::new();
     for LogDirInfo { path, .. } in dirs {
-        let mut files = Vec::new();
-        for name in checkpoint::FILES {
-            let entries = checkpoint::read(&RingDisk::default(), &path.join(name)).await?;
-            let entries = entries
-                .into_iter()
-                .map(|(topic, index, at)| ((topic, index), at));
-            files.push(entries.collect::<BTreeMap<PartitionName, Offset>>());
-        }
+        let files = DirCheckpoints::read(path).await?;
         let synced = PreviousSyncedOffsets::read(RingDisk::default(), path)
             .await?
             .offsets;
@@ -182,13 +173,9 @@ async fn gather(
         };
         let home = homes.get(&id)?;
         let (files, synced) = &by_dir[home];
-        let offset = |file: usize| files[file].get(&name).copied().unwrap_or_default();
+        let mut checkpoint = files.of(&name, clean_shutdown);
         let synced = synced.get(&id).copied().unwrap_or_default();
-        let checkpoint = Checkpoint {
-            clean_shutdown,
-            recovery_point: offset(checkpoint::RECOVERY_POINTS).max(synced),
-            log_start: offset(checkpoint::LOG_STARTS),
-        };
+        checkpoint.recovery_point = checkpoint.recovery_point.max(synced);
         let committed = commits.get(&name).into_iter().flat_map(BTreeMap::values);
         let committed = committed.filter(|(offset, id)| {
             id.is_none_or(|id| id == topic.id)
@@ -204,7 +191,7 @@ async fn gather(
                 is_compacted: topic.config.cleanup_policy.compact,
                 leader_epoch: state.leader_epoch,
                 checkpoint,
-                assigned_end: committed.max(offset(checkpoint::HIGH_WATERMARKS)),
+                assigned_end: committed.max(files.high_watermark(&name)),
                 least_next_offset: Offset(0),
                 commits_in_doubt: false,
             },

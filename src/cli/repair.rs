@@ -6,13 +6,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::Failure;
-use super::offline::{self, JournalUse, OfflineReplica, PartitionName};
+use super::offline::{self, JournalUse, OfflineReplica};
 use super::output::{Output, Stop, counted, ids, with_output};
 use crate::escape::escaped;
 use crate::metadata::ClusterImage;
 use crate::protocol::{NodeId, Offset, PartitionId};
 use crate::quorum::QuorumRecovery;
 use crate::runtime::{RingDisk, now_ms};
+use crate::storage::dir_checkpoints::PartitionName;
 use crate::storage::folder::FolderName;
 use crate::storage::repair::{Repair, RepairFinding, RepairInput};
 use crate::storage::{DataDir, LogError};

@@ -10,7 +10,6 @@ use std::sync::Arc;
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use uuid::Uuid;
 
-use super::checkpoints::{Checkpoints, PartitionName};
 use super::error::{AtPath, MigrateError};
 use super::kafka_files::METADATA_LOG;
 use super::kraft::KraftImage;
@@ -19,6 +18,7 @@ use crate::config::{BrokerConfig, Layers, TopicConfig};
 use crate::protocol::TopicId;
 use crate::runtime::{self, RingDisk};
 use crate::storage::data_dir::names_in;
+use crate::storage::dir_checkpoints::{DirCheckpoints, PartitionName};
 use crate::storage::folder::{FolderName, partition_name, read_topic_id, stray_name};
 use crate::storage::kafka::{FileEdit, adopt};
 
@@ -100,7 +100,7 @@ pub async fn adopt_all(
     let absent = Vec::from_iter(assigned.filter(|name| !found.contains(name)));
     let mut scanned_whole = 0;
     for (number, dir) in dirs.iter().enumerate() {
-        let old = &Checkpoints::read(&dir.path)
+        let old = &DirCheckpoints::read(&dir.path)
             .await
             .map_err(MigrateError::new)?;
         if let Some((topic, index)) = absent
@@ -131,7 +131,7 @@ pub async fn adopt_all(
         let in_dir = chosen.iter().filter(|copy| copy.dir == number);
         let all = stream::iter(in_dir.map(adopt_one)).buffered(CONCURRENT_FOLDERS);
         let all: Vec<_> = all.try_collect().await.map_err(MigrateError::new)?;
-        let mut new = Checkpoints::default();
+        let mut new = DirCheckpoints::default();
         for (name, from, to, adoption) in all {
             if from != to && to.exists() {
                 let problem = format!("it is in the way of {}; move it away", from.display());

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use futures_util::stream::{self, StreamExt};
 
-use super::checkpoints::{self, Checkpoints, PartitionName};
 use super::error::{AtPath, MigrateError};
 use super::kafka_files::CLEANER_CHECKPOINT;
 use super::node::CONCURRENT_FOLDERS;
@@ -16,6 +15,7 @@ use crate::protocol::PartitionId;
 use crate::runtime::{self, Disk, RingDisk};
 use crate::storage::LogError;
 use crate::storage::data_dir::{names_in, partitions_in};
+use crate::storage::dir_checkpoints::{self, DirCheckpoints, PartitionName};
 use crate::storage::folder::{FolderName, partition_name, read_topic_id, stray_name};
 use crate::storage::journal::Replay;
 use crate::storage::kafka::{FileEdit, own_file_removals, release};
@@ -62,7 +62,7 @@ pub async fn release_all(
         let synced = PreviousSyncedOffsets::read(RingDisk::default(), &dir.path)
             .await?
             .offsets;
-        Ok::<_, LogError>((synced, Checkpoints::read(&dir.path).await?))
+        Ok::<_, LogError>((synced, DirCheckpoints::read(&dir.path).await?))
     };
     let (synced, old) = read.await.map_err(MigrateError::new)?;
 
@@ -84,7 +84,7 @@ pub async fn release_all(
     };
     let released = stream::iter(logs.iter().map(release_one)).buffered(CONCURRENT_FOLDERS);
     let released: Vec<_> = released.collect().await;
-    let (mut new, mut compacted) = (Checkpoints::default(), BTreeMap::new());
+    let (mut new, mut compacted) = (DirCheckpoints::default(), BTreeMap::new());
     for ((name, id, path), released) in logs.iter().zip(released) {
         match released {
             Ok(log) => {
@@ -107,7 +107,7 @@ pub async fn release_all(
         }
     }
     edits.extend(new.to_edits(&dir.path));
-    edits.push(checkpoints::write(
+    edits.push(dir_checkpoints::write(
         &dir.path,
         CLEANER_CHECKPOINT,
         &compacted,

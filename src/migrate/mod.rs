@@ -10,10 +10,10 @@
 //! | `take_over`, `folders`, `import` | From Kafka: the node, its partition folders, its metadata |
 //! | `hand_back`, `logs`, `export` | To Kafka: the same three |
 //! | `acls`, `replicas` | The refusals that keep access from widening, and a short replica from leading |
-//! | `kraft`, `kafka_files`, `checkpoints` | Kafka's metadata log, and its other files |
+//! | `kraft`, `kafka_files` | Kafka's metadata log, and its other files |
 
 mod acls;
-mod checkpoints;
+
 mod error;
 mod export;
 mod folders;

@@ -16,6 +16,7 @@ pub mod checkpoint;
 mod cleaner;
 mod damage_map;
 pub mod data_dir;
+pub mod dir_checkpoints;
 mod epochs;
 mod error;
 mod expected_segments;

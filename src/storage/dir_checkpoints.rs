@@ -1,22 +1,22 @@
-//! The offset checkpoint files of one log directory, which both brokers keep in the same format.
+//! The offset checkpoint files of one log directory of a stopped broker, whether Hayase or Kafka.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use super::checkpoint::{self, FILES, HIGH_WATERMARKS, LOG_STARTS, RECOVERY_POINTS};
+use super::kafka::FileEdit;
+use super::{Checkpoint, LogError};
 use crate::protocol::Offset;
 use crate::runtime::RingDisk;
-use crate::storage::checkpoint::{self, FILES, HIGH_WATERMARKS, LOG_STARTS, RECOVERY_POINTS};
-use crate::storage::kafka::FileEdit;
-use crate::storage::{Checkpoint, LogError};
 
 /// A topic's name and a partition's index.
 pub type PartitionName = (String, i32);
 
 /// The entries of each of [`FILES`].
 #[derive(Default)]
-pub struct Checkpoints([BTreeMap<PartitionName, Offset>; 3]);
+pub struct DirCheckpoints([BTreeMap<PartitionName, Offset>; 3]);
 
-impl Checkpoints {
+impl DirCheckpoints {
     pub async fn read(dir: &Path) -> Result<Self, LogError> {
         let mut checkpoints = Self::default();
         for (entries, name) in checkpoints.0.iter_mut().zip(FILES) {
@@ -41,12 +41,13 @@ impl Checkpoints {
         }
     }
 
+    pub fn high_watermark(&self, name: &PartitionName) -> Offset {
+        self.offset(HIGH_WATERMARKS, name)
+    }
+
     /// Adds a log that is durable up to its end. Its high watermark comes from `old`.
     pub fn add(&mut self, name: &PartitionName, log_start: Offset, log_end: Offset, old: &Self) {
-        let high_watermark = old
-            .offset(HIGH_WATERMARKS, name)
-            .min(log_end)
-            .max(log_start);
+        let high_watermark = old.high_watermark(name).min(log_end).max(log_start);
         self.0[RECOVERY_POINTS].insert(name.clone(), log_end);
         self.0[LOG_STARTS].insert(name.clone(), log_start);
         self.0[HIGH_WATERMARKS].insert(name.clone(), high_watermark);
