@@ -4,6 +4,7 @@ mod describe;
 mod dirs;
 mod drain;
 mod elect;
+mod moves;
 mod plan;
 mod reassign;
 mod rebalance;

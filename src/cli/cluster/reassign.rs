@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
+use super::moves::{apply, parse_rate, refuse_while_moving};
 use super::plan::Move;
-use super::rebalance::{apply, parse_rate, refuse_while_moving};
 use crate::cli::output::{Output, PlanReport, Stop, ids, table};
 use crate::client::Admin;
 use crate::tools::names::select_partitions;

@@ -13,7 +13,7 @@ pub(super) fn page(title: &str, body: &str) -> String {
     )
 }
 
-pub(super) fn side_by_side(charts: impl IntoIterator<Item = String>) -> String {
+fn side_by_side(charts: impl IntoIterator<Item = String>) -> String {
     format!(
         "<div class=\"charts\">\n{}</div>\n",
         String::from_iter(charts)

@@ -35,7 +35,7 @@ pub(super) fn grouped<K: Clone + Eq + Hash, T>(
 }
 
 /// For each report, its values of the settings in which the reports of its workload differ.
-pub(super) fn differing_settings(reports: &[&Report]) -> Vec<Settings> {
+fn differing_settings(reports: &[&Report]) -> Vec<Settings> {
     let mut all = Vec::from_iter(reports.iter().map(|it| it.flat_settings()));
     let by_workload = reports
         .iter()
