@@ -3,7 +3,6 @@
 use serde_json::{Map, Value, json};
 
 use super::Failure;
-
 use super::options::{AdminArgs, parse_setting_pair};
 use super::output::{Output, Stop, json, table};
 use crate::client::{Admin, Quota, QuotaEntity};

@@ -12,7 +12,6 @@ use super::progress::with_progress;
 use crate::client::{ActiveProducer, Admin, Error, TopicPartition, TransactionInfo};
 use crate::escape::escaped;
 use crate::metadata::TRANSACTIONS_TOPIC;
-
 use crate::runtime::now_ms;
 use crate::tools::names::{select_partitions, with_nearest};
 use crate::tools::values::{format_duration, format_time};

@@ -5,7 +5,6 @@ use std::fmt::Display;
 use hyper::StatusCode;
 
 use crate::client::{Error, ErrorKind};
-
 use crate::tools::reset::ResetError;
 
 #[derive(Debug)]

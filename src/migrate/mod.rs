@@ -13,7 +13,6 @@
 //! | `kraft`, `kafka_files` | Kafka's metadata log, and its other files |
 
 mod acls;
-
 mod error;
 mod export;
 mod folders;

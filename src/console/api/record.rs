@@ -9,7 +9,6 @@ use super::input::short;
 use crate::client::{Admin, IsolationLevel, Record};
 use crate::console::error::ApiError;
 use crate::console::user::User;
-
 use crate::tools::names::select_partitions;
 use crate::tools::range::record_from;
 

@@ -9,7 +9,6 @@ use tokio::sync::mpsc::{Receiver, Sender, channel};
 
 use super::input::{search_filter, short};
 use super::record::Excerpt;
-
 use crate::client::{Error, Position};
 use crate::console::error::ApiError;
 use crate::console::sessions::Session;

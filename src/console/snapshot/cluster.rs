@@ -7,7 +7,6 @@ use super::brokers::{self, BrokerSample};
 use super::groups::{self, GroupSample};
 use super::topics::{self, TopicSample};
 use crate::client::{Admin, ConnectionConfig, Error, TopicInfo};
-
 use crate::console::series::Series;
 use crate::runtime::now_ms;
 use crate::tools::health::Health;
@@ -71,6 +70,7 @@ impl Snapshot {
         }
         let failures = sizes.failures.iter();
         let mut warnings = Vec::from_iter(failures.map(|it| format!("Sizes are missing: {it}")));
+        // Before the logs, or a busy group would seem to be past their ends.
         let offsets = groups::read_offsets(admin, &previous.groups);
         let partitions = Vec::from_iter(listed.iter().flat_map(TopicInfo::topic_partitions));
         let logs = admin.log_ranges(&partitions.iter().collect())?;
@@ -92,10 +92,8 @@ impl Snapshot {
         let rates = topics.iter().filter(|topic| !topic.is_internal);
         let rate = rates.filter_map(|it| it.rate.latest()).reduce(|a, b| a + b);
         let partitions = topics.iter().flat_map(|topic| &topic.partitions);
-        let (size_bytes, has_sizes) = (
-            partitions.filter_map(|it| it.size_bytes).sum(),
-            !health.answering.is_empty(),
-        );
+        let size_bytes = partitions.filter_map(|it| it.size_bytes).sum();
+        let has_sizes = !health.answering.is_empty();
         let at_ms = now_ms();
         let mut snapshot = Self {
             at_ms,
