@@ -1,39 +1,69 @@
-//! Rate-limits warnings that a client can trigger at will, so that they cannot flood the log.
+//! Rate-limits log lines that clients or a large cluster can cause in any number.
 
-use std::sync::{Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::Instant;
 
-const INTERVAL: Duration = Duration::from_secs(10);
+const PERIOD_MS: i64 = 10_000;
 
-/// When one warning was last logged, and how many repeats have been suppressed since.
-pub struct LogThrottle(Mutex<Option<(Instant, u64)>>);
+/// Admits the first `LINES` lines of each period, and counts the others.
+#[derive(Default)]
+pub struct LogThrottle<const LINES: u32 = 1>(Mutex<Period>);
 
-impl LogThrottle {
+#[derive(Default)]
+struct Period {
+    began_ms: i64,
+    logged: u32,
+    left_out: u64,
+}
+
+impl<const LINES: u32> LogThrottle<LINES> {
     pub const fn new() -> Self {
-        Self(Mutex::new(None))
+        Self(Mutex::new(Period {
+            began_ms: 0,
+            logged: 0,
+            left_out: 0,
+        }))
     }
 
-    /// The number suppressed since the last warning, or `None` if this one must be suppressed too.
-    pub fn admit(&self, now: Instant) -> Option<u64> {
-        match &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner) {
-            Some((logged, left_out)) if now < *logged + INTERVAL => {
-                *left_out += 1;
-                None
-            }
-            last => Some(last.replace((now, 0)).map_or(0, |(_, left_out)| left_out)),
+    /// The number suppressed since the last line, or `None` if this one must be suppressed too.
+    /// `now_ms` is on any monotonic clock.
+    pub fn admit_at(&self, now_ms: i64) -> Option<u64> {
+        let period = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if period.logged == 0 || now_ms - period.began_ms >= PERIOD_MS {
+            (period.began_ms, period.logged) = (now_ms, 0);
         }
+        if period.logged == LINES {
+            period.left_out += 1;
+            return None;
+        }
+        period.logged += 1;
+        Some(std::mem::take(&mut period.left_out))
+    }
+
+    /// [`Self::admit_at`] by the system's clock.
+    pub fn admit(&self) -> Option<u64> {
+        static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+        self.admit_at(ORIGIN.elapsed().as_millis() as i64)
     }
 }
+
+/// Like the macro `$level` of `tracing`, if a [`LogThrottle`] has admitted the line. Otherwise it is
+/// logged at `DEBUG`.
+macro_rules! log_if_admitted {
+    ($admitted:expr, $level:ident, $($message:tt)*) => {
+        match $admitted {
+            Some(left_out) => tracing::$level!(left_out = (left_out > 0).then_some(left_out), $($message)*),
+            None => tracing::debug!($($message)*),
+        }
+    };
+}
+pub(crate) use log_if_admitted;
 
 /// Like the macro `$level` of `tracing`, at most once in ten seconds for each call site.
 macro_rules! throttled {
     ($level:ident, $($message:tt)*) => {{
         static THROTTLE: $crate::log_throttle::LogThrottle = $crate::log_throttle::LogThrottle::new();
-        match THROTTLE.admit(std::time::Instant::now()) {
-            Some(0) => tracing::$level!($($message)*),
-            Some(left_out) => tracing::$level!(left_out, $($message)*),
-            None => {}
-        }
+        $crate::log_throttle::log_if_admitted!(THROTTLE.admit(), $level, $($message)*)
     }};
 }
 pub(crate) use throttled;
@@ -48,10 +78,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn repeats_are_counted_and_suppressed_for_an_interval() {
-        let (throttle, start) = (LogThrottle::new(), Instant::now());
-        let at = |seconds| throttle.admit(start + Duration::from_secs(seconds));
-        let admitted = [0, 1, 9, 10, 11, 60].map(at);
+    fn lines_beyond_the_first_of_a_period_are_suppressed_and_counted() {
+        let (one, two) = (LogThrottle::<1>::new(), LogThrottle::<2>::new());
+        let times = [5, 6, 14, 15, 16, 60].map(|seconds| seconds * 1000);
+        let admitted = times.map(|ms| one.admit_at(ms));
         assert_eq!(admitted, [Some(0), None, None, Some(2), None, Some(1)]);
+        let admitted = times.map(|ms| two.admit_at(ms));
+        assert_eq!(
+            admitted,
+            [Some(0), Some(0), None, Some(1), Some(0), Some(0)]
+        );
     }
 }

@@ -7,15 +7,17 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use futures_lite::FutureExt;
-use tracing::info;
 
 use super::env::{CommandError, Environment};
 use super::manager::ReplicaManager;
+use crate::log_throttle::{LogThrottle, log_if_admitted};
 use crate::metadata::{Command, ImageVersion, IsrChange, Outcome};
 use crate::replication::ProposalOutcome;
 
 /// A new controller has none of the reports, so they are repeated until the partition has a leader.
 const REPORT_INTERVAL_MS: i64 = 500;
+/// In each period of the log throttle. A broker's restart changes the ISR of each of its partitions.
+const ISR_LINES: u32 = 20;
 
 pub(super) fn start<E: Environment>(manager: &Rc<ReplicaManager<E>>) {
     manager.env().spawn(send_isr_proposals(manager.clone()));
@@ -46,6 +48,7 @@ async fn submit(
 
 async fn send_isr_proposals<E: Environment>(manager: Rc<ReplicaManager<E>>) {
     let (context, env) = (&manager.context, manager.env());
+    let throttle = LogThrottle::<ISR_LINES>::new();
     loop {
         let proposals = context.queues.isr_proposals.take().await;
         let changes = proposals.iter().map(|(id, proposal)| IsrChange {
@@ -66,7 +69,8 @@ async fn send_isr_proposals<E: Environment>(manager: Rc<ReplicaManager<E>>) {
             };
             if outcome == ProposalOutcome::Committed {
                 let isr: Vec<_> = proposal.isr.iter().map(|(node, _)| node.0).collect();
-                info!("the ISR of {partition} is now {isr:?}");
+                let admitted = throttle.admit_at(env.steady_ms());
+                log_if_admitted!(admitted, info, "the ISR of {partition} is now {isr:?}");
             }
             if let Ok(open) = partition.open_log() {
                 let now_ms = env.steady_ms();

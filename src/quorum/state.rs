@@ -118,7 +118,7 @@ impl QuorumState {
 
     /// Refusals can occur many times a second. All kinds share one log throttle.
     pub fn may_log_refusal(&self) -> bool {
-        self.refusals.admit(Instant::now()).is_some()
+        self.refusals.admit().is_some()
     }
 
     pub fn member(&self) -> Result<LocalMember, String> {

@@ -6,11 +6,15 @@
 use std::fmt;
 
 use kafka_protocol::protocol::StrBytes;
-use tracing::info;
 
 use super::record::consumer::MemberProfile;
 use crate::coordinator::{CoordinatorEvent, GroupType, RebalanceCause};
 use crate::log_text::quoted;
+use crate::log_throttle::{LogThrottle, log_if_admitted};
+
+/// One group's share of its coordinator's lines is small, so that it cannot hide the other groups'.
+type GroupThrottle = LogThrottle<30>;
+pub(super) type CoordinatorThrottle = LogThrottle<300>;
 
 /// What an operator needs to find a member's process.
 #[derive(Clone, Copy)]
@@ -127,9 +131,12 @@ impl Reason {
     }
 }
 
-/// Lines that have yet to be logged, each with any event for the metrics.
 #[derive(Default)]
-pub(super) struct Activity(Vec<(String, Option<CoordinatorEvent>)>);
+pub(super) struct Activity {
+    /// Those that have yet to be logged, each with any event for the metrics.
+    lines: Vec<(String, Option<CoordinatorEvent>)>,
+    throttle: GroupThrottle,
+}
 
 impl Activity {
     /// `epoch` is the generation or the group epoch that the rebalance leads to.
@@ -140,13 +147,14 @@ impl Activity {
         };
         let line = format!("rebalances to {unit} {epoch}, because {}", reason.text);
         let event = CoordinatorEvent::Rebalanced(group_type, reason.cause);
-        self.0.push((line, Some(event)));
+        self.lines.push((line, Some(event)));
     }
 
     /// Returns the reason for the rebalance that may follow.
     pub fn expire(&mut self, member: MemberName<'_>, timeout: Timeout) -> Reason {
         let line = format!("expires {member}, which {timeout}");
-        self.0.push((line, Some(CoordinatorEvent::MemberExpired)));
+        self.lines
+            .push((line, Some(CoordinatorEvent::MemberExpired)));
         Reason::of_member(RebalanceCause::Expired, member, timeout)
     }
 
@@ -155,13 +163,21 @@ impl Activity {
         let line = format!(
             "is stable in generation {generation} with {members} member(s), after {took_ms} ms"
         );
-        self.0.push((line, None));
+        self.lines.push((line, None));
     }
 
     /// Logs the lines, and moves their events to `events`.
-    pub fn report(&mut self, group: &str, events: &mut Vec<CoordinatorEvent>) {
-        for (line, event) in std::mem::take(&mut self.0) {
-            info!("group {} {line}", quoted(group));
+    pub fn report(
+        &mut self,
+        group: &str,
+        events: &mut Vec<CoordinatorEvent>,
+        of_coordinator: &CoordinatorThrottle,
+        now_ms: i64,
+    ) {
+        for (line, event) in std::mem::take(&mut self.lines) {
+            let admitted = (self.throttle.admit_at(now_ms))
+                .and_then(|own| Some(own + of_coordinator.admit_at(now_ms)?));
+            log_if_admitted!(admitted, info, "group {} {line}", quoted(group));
             events.extend(event);
         }
     }

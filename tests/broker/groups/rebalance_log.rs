@@ -147,3 +147,22 @@ rebalances to epoch 3, because M sent no heartbeat within its session timeout of
         assert_counted(&broker, group_type, &[("joined", 1), ("expired", 1)]);
     }
 }
+
+#[test]
+fn a_group_that_keeps_rebalancing_neither_floods_the_log_nor_hides_another() {
+    let broker = start(&[HTTP]);
+    let (mut client, mut quiet) = (broker.client(), Consumer::new("a", TOPIC));
+    quiet.await_partitions(&mut client, 4);
+    let join = Consumer::new("b", TOPIC).0.with_group_id(group_id("noisy"));
+    let began = std::time::Instant::now();
+    for _ in 0..40 {
+        wait_until("a join", || client.call(1, &join).error_code == 0);
+        client.call(1, &join.clone().with_member_epoch(-1));
+    }
+    let periods = 1 + began.elapsed().as_secs() as usize / 10;
+    client.call(1, &quiet.0.with_member_epoch(-1));
+    let lines = story(&broker, "noisy").lines().count();
+    assert!((30..=30 * periods).contains(&lines), "{lines}");
+    assert!(story(&broker, "g").ends_with("because M left"));
+    assert_counted(&broker, "consumer", &[("joined", 41), ("left", 41)]);
+}

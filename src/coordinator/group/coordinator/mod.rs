@@ -32,7 +32,7 @@ use uuid::Uuid;
 
 use self::commits::OpenTransactions;
 use self::topic_index::TopicIndex;
-use super::activity::Activity;
+use super::activity::{Activity, CoordinatorThrottle};
 use super::classic::{ClassicGroup, ClassicJoin};
 use super::consumer::{ConsumerGroup, ConsumerHeartbeat};
 use super::offsets::{GroupOffsets, fail_commit};
@@ -129,6 +129,7 @@ pub struct GroupCoordinator {
     writes: WriteQueue<AfterGroupWrite>,
     random: fastrand::Rng,
     events: Vec<CoordinatorEvent>,
+    log_throttle: CoordinatorThrottle,
 }
 
 impl GroupCoordinator {
@@ -144,6 +145,7 @@ impl GroupCoordinator {
             writes: WriteQueue::new(),
             random: fastrand::Rng::with_seed(seed),
             events: Vec::new(),
+            log_throttle: CoordinatorThrottle::new(),
         }
     }
 
@@ -304,7 +306,7 @@ impl GroupCoordinator {
     /// follow every such change.
     fn after_change(&mut self, id: &StrBytes, now: Now<'_>) {
         if let Some(group) = self.groups.get_mut(id) {
-            group.activity().report(id, &mut self.events);
+            (group.activity()).report(id, &mut self.events, &self.log_throttle, now.monotonic_ms);
         }
         self.after_consumer_group_change(id, now);
         self.after_share_group_change(id, now);
