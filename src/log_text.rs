@@ -8,9 +8,14 @@ use std::fmt::{Display, Write};
 const MAX_TEXT_BYTES: usize = 255;
 const MAX_LISTED: usize = 32;
 
+/// As much of `text` as a line shows.
+pub fn start_of(text: &str) -> &str {
+    &text[..text.floor_char_boundary(MAX_TEXT_BYTES)]
+}
+
 /// `text`, or its start and `...`.
 pub fn shortened(text: &str) -> Cow<'_, str> {
-    match &text[..text.floor_char_boundary(MAX_TEXT_BYTES)] {
+    match start_of(text) {
         start if start.len() < text.len() => format!("{start}...").into(),
         whole => whole.into(),
     }

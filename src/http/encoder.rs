@@ -9,11 +9,9 @@ use prometheus_client::metrics::MetricType;
 use ring::digest::{SHA256, digest};
 
 use crate::escape;
+use crate::log_text::start_of;
 use crate::protocol::ErrorCode;
 use crate::server::stats::{LATENCY_BUCKETS_US, LatencyHistogram};
-
-/// Labels are truncated, since a group id may have 32 KiB and is repeated for each of its topics.
-const MAX_NAME_BYTES: usize = 255;
 
 /// A counter's name is given without its `_total`.
 pub(super) struct MetricsEncoder<'a>(pub DescriptorEncoder<'a>);
@@ -86,7 +84,8 @@ impl MetricsEncoder<'_> {
 /// does. Backslashes are doubled first, and a truncated name gets a hash, so that two names never
 /// share a series.
 pub(super) fn label(name: &str) -> String {
-    let start = &name[..name.floor_char_boundary(MAX_NAME_BYTES)];
+    // A group id may have 32 KiB, and is repeated for each of its topics.
+    let start = start_of(name);
     let mut label = escape::escaped(start.replace('\\', "\\\\"));
     if start.len() < name.len() {
         let hash = digest(&SHA256, name.as_bytes());

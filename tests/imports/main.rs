@@ -36,7 +36,7 @@ const LAYERS: &[Layer] = &[
                    protocol config clock storage metadata remote replication coordinator"),
     ("server", "escape log_levels log_text log_throttle runtime protocol security config clock storage metadata remote \
                 replication quorum coordinator partition"),
-    ("http", "escape log_throttle runtime protocol config security clock storage metadata \
+    ("http", "escape log_text log_throttle runtime protocol config security clock storage metadata \
               quorum coordinator partition server"),
     ("broker", "runtime protocol security config storage metadata remote quorum partition server http"),
     ("migrate", "fuzz_input runtime protocol security config storage metadata quorum"),

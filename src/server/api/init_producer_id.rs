@@ -2,15 +2,12 @@
 //! keeps its producer id, and gets the next epoch from its coordinator.
 
 use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse};
-use kafka_protocol::protocol::StrBytes;
 
 use super::{RequestContext, audit, map_producer_fenced, producer};
 use crate::coordinator::ProducerIdAndEpoch;
-use crate::coordinator::transaction::{
-    TransactionCoordinator, TransactionRequest, TransactionState,
-};
+use crate::coordinator::transaction::TransactionRequest;
 use crate::log_text::quoted;
-use crate::server::coordinators::{transactions, with_coordinator};
+use crate::server::coordinators::transactions;
 use crate::server::shard::next_producer_id;
 
 use crate::protocol::ErrorCode;
@@ -56,9 +53,9 @@ async fn init(
                 current,
                 unused_id: id,
             };
+            let (was_open, outcome) = transactions::ask_noting_open(&cx.shard, &name, init).await?;
             // An admin client ends another producer's transaction this way, and so does a restart.
-            let takes_over = current.is_none() && has_open_transaction(cx, &name).await;
-            let outcome = transactions::ask(&cx.shard, &name, init).await;
+            let takes_over = current.is_none() && was_open;
             if takes_over && matches!(outcome, Ok(_) | Err(ErrorCode::ConcurrentTransactions)) {
                 let name = quoted(&name);
                 audit::log(
@@ -69,14 +66,4 @@ async fn init(
             outcome
         }
     }
-}
-
-async fn has_open_transaction(cx: &RequestContext, name: &StrBytes) -> bool {
-    let id = name.clone();
-    let state = with_coordinator(
-        &cx.shard,
-        name,
-        move |it: &mut TransactionCoordinator, _| it.describe(&id).map(|stored| stored.state),
-    );
-    state.await == Ok(Some(TransactionState::Ongoing))
 }

@@ -215,7 +215,7 @@ pub async fn answer(
         FindCoordinator => find_coordinator,
         Heartbeat => heartbeat,
         IncrementalAlterConfigs => incremental_alter_configs,
-        DeleteRecords [audited] => delete_records,
+        DeleteRecords => delete_records,
         AlterReplicaLogDirs [audited] => alter_replica_log_dirs,
         DescribeLogDirs => describe_log_dirs,
         InitProducerId => init_producer_id,

@@ -12,7 +12,7 @@ use foldhash::fast::FixedState;
 use smallvec::SmallVec;
 use tracing::warn;
 
-use crate::log_text::quoted;
+use crate::log_text::{quoted, start_of};
 use crate::security::Principal;
 use crate::security::acl::{Operation, ResourceType};
 use crate::server::stats::Event;
@@ -56,7 +56,7 @@ pub fn log_denial(
     name: &str,
 ) {
     Event::Denied.count();
-    let hash = FixedState::default().hash_one((who, operation, kind, name));
+    let hash = FixedState::default().hash_one((who, operation, kind, start_of(name)));
     let Some(unlogged) = DENIALS.with_borrow_mut(|it| it.admit(hash, Instant::now())) else {
         return;
     };

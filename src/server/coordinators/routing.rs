@@ -72,7 +72,7 @@ pub async fn gather<F: Future>(answers: impl Iterator<Item = F>) -> Vec<F::Outpu
     answers.collect().await
 }
 
-fn route<C: HostedCoordinator>(shard: &Shard, key: &str) -> Result<Route, ErrorCode> {
+pub(super) fn route<C: HostedCoordinator>(shard: &Shard, key: &str) -> Result<Route, ErrorCode> {
     let view = shard.view();
     let partitions = view.image.topic(C::TOPIC).map(|it| it.partitions.len());
     partitions

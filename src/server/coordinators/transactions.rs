@@ -10,6 +10,7 @@ use kafka_protocol::protocol::StrBytes;
 use super::routing;
 use crate::coordinator::transaction::{
     TopicPartitionSet, TransactionCoordinator, TransactionProtocol, TransactionRequest,
+    TransactionState,
 };
 use crate::coordinator::{Now, ProducerIdAndEpoch, own, partition_of};
 use crate::metadata::TRANSACTIONS_TOPIC;
@@ -28,6 +29,30 @@ pub async fn ask(
         it.handle(&key, request, reply, now);
     };
     routing::ask_for(shard, id, handle).await
+}
+
+/// [`ask`], which also says whether the request found a transaction open.
+pub async fn ask_noting_open(
+    shard: &Rc<Shard>,
+    id: &StrBytes,
+    request: TransactionRequest,
+) -> Result<(bool, Result<ProducerIdAndEpoch, ErrorCode>), ErrorCode> {
+    let ((owner, partition), id) = (
+        routing::route::<TransactionCoordinator>(shard, id)?,
+        id.clone(),
+    );
+    let ask = move |shard: Rc<Shard>| async move {
+        let (host, mut was_open) = (shard.replicas.coordinator(partition)?, false);
+        let handle = |it: &mut TransactionCoordinator, reply, now: Now<'_>| {
+            was_open = it
+                .describe(&id)
+                .is_some_and(|it| it.state == TransactionState::Ongoing);
+            it.handle(&id, request, reply, now);
+        };
+        let outcome = host.ask(handle).await;
+        Ok((was_open, outcome))
+    };
+    shard.call(owner, ask).await
 }
 
 /// Checks that each partition is in the producer's transaction. With `add`, as in transaction

@@ -88,6 +88,9 @@ fn secrets_trials_and_routine_commits_are_left_out_and_names_are_tamed() {
     for _ in 0..2 {
         Producer::start(admin, "open", V2, 900_000);
     }
+    for offset in [1, 1, 0] {
+        assert_eq!(admin.delete_records("t", offset), Ok(1));
+    }
     let member = message!(MemberIdentity; group_instance_id: Some(text("i")));
     admin.call(
         5,
@@ -114,6 +117,7 @@ fn secrets_trials_and_routine_commits_are_left_out_and_names_are_tamed() {
         &[
             &*hidden,
             r#"abort the transaction of "open" by fencing its producer"#,
+            r#"delete records of topic "t": partition 0 before offset 1"#,
             r#"remove member "i" from group "static""#,
         ][..],
         &[&*reset; 5],

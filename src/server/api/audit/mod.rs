@@ -2,7 +2,8 @@
 //!
 //! A change of the metadata is a [`Command`], and passes through [`submit`]. Any other is a request
 //! that `dispatch!` marks as `audited`, and passes through [`handle`]. Both work in a task of their own,
-//! so that a client cannot avoid the line by disconnecting.
+//! so that a client cannot avoid the line by disconnecting. Where a response does not show what has
+//! changed, as with DeleteRecords and InitProducerId, the handler logs it.
 
 mod commands;
 mod commits;
@@ -13,7 +14,8 @@ use std::future::pending;
 
 use tracing::{Level, enabled, info};
 
-use self::requests::AdminRequest;
+pub(super) use self::requests::by_error_code;
+use self::requests::{AdminRequest, Changes};
 use super::RequestContext;
 use crate::config::Edit;
 use crate::log_text::shortened;
@@ -85,17 +87,22 @@ pub(super) async fn handle<R: AdminRequest>(
     }
     let work = async move |cx: &RequestContext| {
         let response = handler(cx, request.clone()).await;
-        for (change, error_code) in request.changes(&response, cx) {
-            match error_code {
-                0 => log(cx, change),
-                code if requests::is_in_doubt(code) => log_in_doubt(cx, change),
-                _ => {}
-            }
-            runtime::yield_if_needed().await;
-        }
+        log_outcomes(cx, request.changes(&response, cx)).await;
         response
     };
     detached(cx, work).await
+}
+
+/// Logs the changes that have taken effect, or may have.
+pub(super) async fn log_outcomes(cx: &RequestContext, changes: Changes) {
+    for (change, error_code) in changes {
+        match error_code {
+            0 => log(cx, change),
+            code if requests::is_in_doubt(code) => log_in_doubt(cx, change),
+            _ => {}
+        }
+        runtime::yield_if_needed().await;
+    }
 }
 
 /// Calls `apply`, which changes the log's levels. That may turn this log off or on, so the line goes
@@ -116,7 +123,7 @@ pub(super) fn change_log_levels(
 }
 
 /// Runs `work` to its end, even if the caller stops waiting.
-async fn detached<T: 'static>(
+pub(super) async fn detached<T: 'static>(
     cx: &RequestContext,
     work: impl AsyncFnOnce(&RequestContext) -> T + 'static,
 ) -> T {

@@ -17,7 +17,7 @@ use crate::server::peers::PEER_CLIENT_ID;
 const REMOVED_BY_ADMIN: &str = "member was removed by an admin";
 
 /// Each change that a request asks for, with the error code that it got.
-type Changes = Vec<(String, i16)>;
+pub type Changes = Vec<(String, i16)>;
 
 pub trait AdminRequest: Request<Response: 'static> + Clone + 'static {
     /// False if the request is the routine work of a consumer or a broker.
@@ -34,7 +34,7 @@ pub(super) fn is_in_doubt(code: i16) -> bool {
 }
 
 /// One change for the partitions of a topic that got the same error code.
-fn by_error_code(what: String, partitions: impl Iterator<Item = (String, i16)>) -> Changes {
+pub fn by_error_code(what: String, partitions: impl Iterator<Item = (String, i16)>) -> Changes {
     let mut lists = BTreeMap::<_, Vec<_>>::new();
     partitions.for_each(|(partition, code)| lists.entry(code).or_default().push(partition));
     let change = |(code, list)| (format!("{what}: partition {}", listed(list)), code);
@@ -46,31 +46,6 @@ fn offsets_of(verb: &str, group: &str, topic: &str) -> String {
         "{verb} the offsets of group {} in topic {topic}",
         quoted(group)
     )
-}
-
-impl AdminRequest for DeleteRecordsRequest {
-    fn changes(&self, response: &DeleteRecordsResponse, _: &RequestContext) -> Changes {
-        let topics = self.topics.iter().zip(&response.topics);
-        let changes = topics.flat_map(|(asked, answered)| {
-            let partitions = asked.partitions.iter().zip(&answered.partitions);
-            let partitions = partitions.map(|(asked, it)| {
-                let start = if it.error_code == 0 {
-                    it.low_watermark
-                } else {
-                    asked.offset
-                };
-                (
-                    format!("{} before offset {start}", it.partition_index),
-                    it.error_code,
-                )
-            });
-            by_error_code(
-                format!("delete records of topic {}", quoted(&asked.name)),
-                partitions,
-            )
-        });
-        changes.collect()
-    }
 }
 
 impl AdminRequest for DeleteGroupsRequest {
