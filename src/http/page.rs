@@ -36,6 +36,8 @@ pub(super) struct ScrapedShard {
     /// Whether the shard answered this scrape.
     pub is_fresh: bool,
     pub inbox_depth: usize,
+    /// The traffic that no earlier scrape has had.
+    pub clients: Vec<(ClientKey, Amounts)>,
 }
 
 impl fmt::Debug for MetricsPage {

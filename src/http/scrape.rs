@@ -13,7 +13,6 @@ use super::monitor::BrokerMonitor;
 use super::page::{MetricsPage, ScrapedShard};
 use super::sample::{self, ShardSample};
 use crate::runtime::{self, Mailbox};
-use crate::server::client_traffic::{Amounts, ClientKey};
 use crate::server::shard::Shard;
 
 /// Half of Prometheus's default scrape timeout.
@@ -58,9 +57,8 @@ async fn run(monitor: Arc<BrokerMonitor>, mut requests: mpsc::Receiver<oneshot::
         let monitor = monitor.clone();
         // Rendering megabytes of text must not delay Raft's heartbeats.
         let rendered = tokio::task::spawn_blocking(move || {
-            let fresh = shards.iter().filter(|shard| shard.is_fresh);
             let clients = busiest.update(
-                fresh.flat_map(|it| &it.sample.clients),
+                shards.iter().flat_map(|it| &it.clients),
                 Instant::now().into_std(),
             );
             (
@@ -90,16 +88,16 @@ struct ShardSampler {
     outstanding: Option<oneshot::Receiver<ShardSample>>,
     /// Used when a sample is late, so that summed counters do not appear to reset.
     last: Arc<ShardSample>,
-    /// From the discarded samples. Each has only the traffic since the one before.
-    late_clients: Vec<(ClientKey, Amounts)>,
 }
 
 impl ShardSampler {
     async fn part(&mut self, mailbox: &Mailbox, deadline: Instant) -> ScrapedShard {
-        // Discard a sample that arrived after its scrape timed out, since it is stale.
+        // A sample that arrived after its scrape timed out is stale. But its clients' traffic is in no
+        // other, since each has only that since the one before.
+        let mut clients = Vec::new();
         (self.outstanding).take_if(|outstanding| match outstanding.try_recv() {
             Ok(late) => {
-                self.late_clients.extend(late.clients);
+                clients = late.clients;
                 true
             }
             Err(error) => error != TryRecvError::Empty,
@@ -110,7 +108,7 @@ impl ShardSampler {
         if let Ok(answer) = timeout_at(deadline, outstanding).await {
             self.outstanding = None;
             if let Ok(mut sample) = answer {
-                sample.clients.append(&mut self.late_clients);
+                clients.append(&mut sample.clients);
                 (self.last, is_fresh) = (Arc::new(sample), true);
             }
         }
@@ -118,6 +116,7 @@ impl ShardSampler {
             sample: self.last.clone(),
             is_fresh,
             inbox_depth,
+            clients,
         }
     }
 }
@@ -135,9 +134,11 @@ fn ask(mailbox: &Mailbox) -> oneshot::Receiver<ShardSample> {
 mod tests {
     use super::*;
     use crate::runtime::{IoMode, ShardThread};
+    use crate::security::Principal;
+    use crate::server::client_traffic::ClientKey;
 
     #[tokio::test]
-    async fn a_sample_that_a_stopping_shard_dropped_is_not_waited_for() {
+    async fn a_dropped_sample_is_not_waited_for_and_a_late_one_loses_no_traffic() {
         let core = runtime::allowed_cores()[0];
         let shard = ShardThread::start("shard", core, IoMode::Auto).unwrap();
         let mailbox = shard.mailbox().clone();
@@ -147,5 +148,31 @@ mod tests {
             ..ShardSampler::default()
         };
         assert!(!source.part(&mailbox, Instant::now()).await.is_fresh);
+
+        // Of a late sample only the clients' traffic counts, and once.
+        let ((reply, outstanding), user) = (oneshot::channel(), Principal::anonymous());
+        let clients = vec![(
+            ClientKey {
+                user,
+                client_id: "late".into(),
+            },
+            [1, 2, 3],
+        )];
+        let late = ShardSample {
+            clients: clients.clone(),
+            failed_logs: 7,
+            ..ShardSample::default()
+        };
+        assert!(reply.send(late).is_ok());
+        source.outstanding = Some(outstanding);
+        let part = source.part(&mailbox, Instant::now()).await;
+        assert!(part.clients == clients && part.sample.failed_logs == 0 && !part.is_fresh);
+        assert!(
+            source
+                .part(&mailbox, Instant::now())
+                .await
+                .clients
+                .is_empty()
+        );
     }
 }
