@@ -99,11 +99,14 @@ impl BrokerBuilder {
         })
     }
 
-    /// Does all that a start does before it binds a port or touches the data directory. Returns each
-    /// shard's core last.
-    pub(crate) fn prepare(
-        &self,
-    ) -> Result<(BrokerConfig, Listeners, Vec<Option<usize>>), BrokerError> {
+    /// Does all the checks of a start that need no port and no data directory.
+    pub(crate) fn check(&self) -> Result<(), BrokerError> {
+        let (config, _, _) = self.prepare()?;
+        open_remote_store(&config, 1).map(drop)
+    }
+
+    /// Returns each shard's core last.
+    fn prepare(&self) -> Result<(BrokerConfig, Listeners, Vec<Option<usize>>), BrokerError> {
         let opened = config::open(self.sources.clone());
         let warnings = opened
             .as_ref()
@@ -120,7 +123,6 @@ impl BrokerBuilder {
         let cores = self
             .cores
             .place_shards(&runtime::allowed_cores(), max_shards);
-        open_remote_store(&config, 1)?;
         Ok((config, listeners, cores.map_err(error)?))
     }
 }

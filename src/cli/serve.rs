@@ -100,7 +100,7 @@ fn serve(args: Args) -> Result<(), Failure> {
     }
 
     if args.check {
-        builder.prepare().map_err(Failure::new)?;
+        builder.check().map_err(Failure::new)?;
         let _ = writeln!(std::io::stdout(), "the settings are valid");
         return Ok(());
     }

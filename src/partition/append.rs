@@ -195,7 +195,7 @@ impl<E: Environment> LeaderWriter<'_, E> {
         for (retry, waiter) in retries {
             self.verify_retry(retry, epoch, waiter);
         }
-        partition.add_load(batch_count, new_bytes as usize);
+        partition.traffic.add_load(batch_count, new_bytes as usize);
         partition.env().record(ReplicaEvent::Appended {
             topic: partition.id.topic,
             bytes: new_bytes,

@@ -12,7 +12,7 @@ use super::env::Environment;
 use super::log_dir::LogDir;
 use super::rejected_batches::RejectedFirstBatches;
 use super::remote_cache::{RemoteCache, TieringLimits};
-use super::throttle::Throttles;
+use super::throttle::{Copying, Throttle, Throttles};
 use crate::config::BrokerConfig;
 use crate::metadata::{ClusterImage, ImageVersion, ReplicaFailure};
 use crate::protocol::{NodeId, PartitionId};
@@ -186,6 +186,33 @@ impl<E: Environment> Context<E> {
             Some(ms) => (self.env.sleep(Duration::from_millis(ms.max(0) as u64))).await,
             None => std::future::pending().await,
         }
+    }
+
+    /// The broker's limit at present, if it has one.
+    pub fn throttle(&self, copying: Copying) -> Option<Throttle<'_>> {
+        (self.config.shared.throttles).for_copying(copying, self.image().local())
+    }
+
+    pub fn charge(&self, copying: Copying, size_bytes: usize) {
+        if let Some(throttle) = self.throttle(copying) {
+            throttle.charge(size_bytes, false, self.env.instant());
+        }
+    }
+
+    /// Waits until the rate has caught up with all that was charged.
+    pub async fn wait_for_rate(&self, copying: Copying) {
+        while let Some(delay) = self
+            .throttle(copying)
+            .and_then(|it| it.delay(self.env.instant()))
+        {
+            self.env.sleep(delay).await;
+        }
+    }
+
+    /// Call before a transfer of `size_bytes`.
+    pub async fn pace(&self, copying: Copying, size_bytes: usize) {
+        self.wait_for_rate(copying).await;
+        self.charge(copying, size_bytes);
     }
 
     /// Makes one attempt. If the controller commits the report, gives an image version that shows it.

@@ -39,7 +39,7 @@ pub(super) fn enqueue_reply<E: Environment>(
 ) -> impl Future<Output = Result<(), ErrorCode>> + use<E> {
     let (done, outcome) = oneshot();
     if let Ok(open) = partition.open_log() {
-        partition.add_load(1, records.len());
+        partition.traffic.add_load(1, records.len());
         open.replies.borrow_mut().push_back(QueuedReply {
             asked,
             reply,

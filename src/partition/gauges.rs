@@ -2,6 +2,7 @@
 
 use super::env::Environment;
 use super::manager::ReplicaManager;
+use super::retention;
 use super::state::Partition;
 use crate::protocol::Offset;
 use crate::replication::FollowerLag;
@@ -26,9 +27,7 @@ impl<E: Environment> Partition<E> {
 
     /// Whether this replica leads, and has a transaction that its coordinator should have ended.
     pub fn has_hanging_transaction(&self) -> bool {
-        let longest_ms = i64::from(self.context.config.broker.transaction_max_timeout_ms);
-        let since_ms = self.env().now().earliest_ms - longest_ms;
-        (self.leader_log()).is_ok_and(|log| log.transaction_idle_since(since_ms).is_some())
+        (self.leader_log()).is_ok_and(|log| retention::hanging_transaction(self, &log).is_some())
     }
 
     /// The newest timestamp in the first batch of committed data from `offset` on, or `i64::MAX` if

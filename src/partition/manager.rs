@@ -124,7 +124,9 @@ impl<E: Environment> ReplicaManager<E> {
     /// The [load](super::load_of) of each replica that has had any since the last call.
     pub fn take_loads(&self) -> Vec<(PartitionId, u64)> {
         let partitions = self.partitions.borrow();
-        let loads = partitions.values().map(|it| (it.id, it.load.take()));
+        let loads = partitions
+            .values()
+            .map(|it| (it.id, it.traffic.take_load()));
         loads.filter(|(_, load)| *load > 0).collect()
     }
 
@@ -228,7 +230,7 @@ impl<E: Environment> ReplicaManager<E> {
             let result = reader.read(limits, found_bytes).await;
             if let Some(range) = result.as_ref().ok().and_then(|it| it.range.as_ref()) {
                 found_bytes += range.length;
-                partition.add_load(1, range.length);
+                partition.traffic.add_load(1, range.length);
                 if allowance.is_spent() {
                     found_bytes = found_bytes.max(limits.max_bytes);
                 }

@@ -7,7 +7,7 @@
 //! | Modules, lowest first | Job |
 //! |---|---|
 //! | `env`, `log_dir`, `remote_cache`, `context` | The surroundings, and what the replicas of one manager share |
-//! | `load`, `move_gate` | How work is counted; holding requests while a replica changes managers |
+//! | `traffic`, `move_gate` | How work is counted; holding requests while a replica changes managers |
 //! | `lifecycle`, `open_log`, `state` | One replica's state: [`Partition`] |
 //! | `tiering` | Reading from the remote store, and changing what it has |
 //! | `append`, `flush`, `follow`, `read` | The leader's writes, fsync, the follower's writes, fetches |
@@ -40,7 +40,6 @@ mod handover;
 mod journal;
 mod leader_call;
 mod lifecycle;
-mod load;
 mod load_report;
 mod log_dir;
 mod maintenance;
@@ -77,7 +76,6 @@ pub use self::env::{CommandError, Environment, Managers, ReplicaEvent};
 pub use self::handover::{can_move, move_to_manager};
 pub use self::leader_call::{LeaderCall, LeaderReply, is_transient};
 pub use self::lifecycle::CloseOutcome;
-pub use self::load::load_of;
 pub use self::load_report::{measure_load, report_load};
 pub use self::manager::ReplicaManager;
 pub use self::mend::ANY_REPLICA;
@@ -96,5 +94,6 @@ pub use self::share_requests::{acknowledge, acquire, serve_call};
 pub use self::shares::{ShareFetch, ShareRead};
 pub use self::state::Partition;
 pub use self::tiering::{largest_timestamp, offset_for_time};
+pub use self::traffic::load_of;
 pub use self::verification::VerificationGuard;
 pub use self::watchers::LastFetchTime;

@@ -340,7 +340,7 @@ impl<E: Environment> PartitionReader<'_, E> {
             {
                 ErrorCode::ReplicaNotAvailable
             }
-            error => tiering::read_failed(partition, log, &error),
+            error => partition.read_failed(log, &error),
         };
         let end = end.min(log.log_end());
         if self.fetch.read_committed && self.follower.is_none() {

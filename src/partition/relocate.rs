@@ -247,31 +247,15 @@ async fn roomiest_other_dir<'a, E: Environment>(
 
 struct Throttled<'a, E: Environment>(&'a Partition<E>);
 
-impl<E: Environment> Throttled<'_, E> {
-    fn rate(&self) -> i64 {
-        self.0.context.image().local().alter_log_dirs_rate
-    }
-}
-
 impl<E: Environment> CopyPace for Throttled<'_, E> {
     fn max_bytes(&self) -> u64 {
-        self.rate() as u64
+        self.0.context.image().local().alter_log_dirs_rate as u64
     }
 
     async fn note_copied(&self, size_bytes: u64) {
-        let (env, throttles) = (self.0.env(), &self.0.context.config.shared.throttles);
         (self.0.location.copied_bytes).update(|bytes| bytes + size_bytes);
-        if let Some(throttle) = throttles.for_copying(Copying::BetweenDirs, self.rate()) {
-            throttle.charge(size_bytes as usize, false, env.instant());
-        }
-        let delay = || {
-            throttles
-                .for_copying(Copying::BetweenDirs, self.rate())?
-                .delay(env.instant())
-        };
-        while let Some(delay) = delay() {
-            env.sleep(delay).await;
-        }
+        (self.0.context).charge(Copying::BetweenDirs, size_bytes as usize);
+        self.0.context.wait_for_rate(Copying::BetweenDirs).await;
     }
 }
 

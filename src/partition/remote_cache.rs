@@ -203,6 +203,10 @@ impl<D: Disk> RemoteCache<D> {
         }
     }
 
+    pub fn evict_chunk(&self, log: &Rc<Log<D>>) {
+        (self.chunks).evict(|it| matches!(it.get(), Ok(Some(cached)) if Rc::ptr_eq(&cached, log)));
+    }
+
     pub async fn memory(&self, size_bytes: usize) -> Permit {
         let least = self.limits.memory_bytes.div_ceil(MAX_DOWNLOADS);
         self.downloads.acquire(size_bytes.max(least)).await

@@ -10,8 +10,8 @@ use tracing::{error, info, warn};
 
 use super::env::Environment;
 use super::state::Partition;
-use super::tiering;
-use crate::protocol::{ErrorCode, Offset};
+use super::tiering::{self, RemoteOperation::Upload};
+use crate::protocol::{ErrorCode, Offset, ProducerId};
 use crate::runtime::oneshot;
 use crate::safety_rule::SafetyRule;
 use crate::storage::{Log, LogError, ReadError};
@@ -22,6 +22,12 @@ const UP_TO_HIGH_WATERMARK: Offset = Offset(-1);
 /// Removes the segments that have expired, or lie below the log start. Of a tiered partition, it removes
 /// only those that are in the remote store.
 pub(super) async fn apply<E: Environment>(partition: &Partition<E>) {
+    apply_as(partition, partition.config().is_tiered).await;
+}
+
+/// A tiered partition counts as untiered only while it has nothing in the remote store, and no upload
+/// in flight.
+pub(super) async fn apply_as<E: Environment>(partition: &Partition<E>, is_tiered: bool) {
     let Ok(log) = partition.log() else {
         return;
     };
@@ -30,44 +36,22 @@ pub(super) async fn apply<E: Environment>(partition: &Partition<E>) {
     let is_leader = partition.leader_log().is_ok() || !SafetyRule::RetentionByLeader.holds();
     let may_be_stale =
         || partition.may_be_stale_leader() && SafetyRule::NoRetentionByStaleLeader.holds();
-    let config = partition.config();
     let removed = match is_leader && !may_be_stale() {
-        true if config.is_tiered => {
+        true if is_tiered => {
             if let Err(error) = tiering::store_of(partition) {
-                tiering::report_failure(partition, "upload", &error);
+                tiering::report_failure(partition.env(), Upload, partition, &error);
             }
             let uploaded = match SafetyRule::UploadBeforeDelete.holds() {
                 true => partition.remote_log().end,
                 false => partition.high_watermark(),
             };
             let below = uploaded.min(partition.high_watermark()).max(old_start);
-            log.apply_limits(config.local_retention(), below, now_ms)
+            log.apply_limits(partition.config().local_retention(), below, now_ms)
                 .await
         }
-        true => (log.apply_retention(deletable_below(partition, &log, now_ms), now_ms)).await,
+        true => (log.apply_retention(deletable_below(partition, &log), now_ms)).await,
         false => log.remove_segments_up_to(old_start, now_ms).await,
     };
-    report(partition, &log, old_start, removed);
-}
-
-/// For a tiered partition that has nothing in the remote store, and no upload in flight.
-pub(super) async fn apply_without_upload<E: Environment>(
-    partition: &Partition<E>,
-    log: &Log<E::Disk>,
-) {
-    if !partition.may_be_stale_leader() {
-        let (old_start, now_ms) = (log.log_start(), partition.env().now().earliest_ms);
-        let removed = log.apply_retention(deletable_below(partition, log, now_ms), now_ms);
-        report(partition, log, old_start, removed.await);
-    }
-}
-
-fn report<E: Environment>(
-    partition: &Partition<E>,
-    log: &Log<E::Disk>,
-    old_start: Offset,
-    removed: Result<usize, LogError>,
-) {
     match removed {
         // A log that closes during maintenance is no fault.
         Ok(0) | Err(LogError::Closed) => {}
@@ -91,14 +75,18 @@ pub(super) fn apply_in_background<E: Environment>(partition: &Rc<Partition<E>>) 
     (partition.env()).spawn_background(async move { apply(&owned).await });
 }
 
-/// The last stable offset, unless a transaction hangs there, which must not fill the disk.
-fn deletable_below<E: Environment>(
+/// The producer and the first offset of a transaction that its coordinator should have ended.
+pub(super) fn hanging_transaction<E: Environment>(
     partition: &Partition<E>,
     log: &Log<E::Disk>,
-    now_ms: i64,
-) -> Offset {
+) -> Option<(ProducerId, Offset)> {
     let longest_ms = i64::from(partition.context.config.broker.transaction_max_timeout_ms);
-    let Some((producer, start)) = log.transaction_idle_since(now_ms - longest_ms) else {
+    log.transaction_idle_since(partition.env().now().earliest_ms - longest_ms)
+}
+
+/// The last stable offset, unless a transaction hangs there, which must not fill the disk.
+fn deletable_below<E: Environment>(partition: &Partition<E>, log: &Log<E::Disk>) -> Offset {
+    let Some((producer, start)) = hanging_transaction(partition, log) else {
         return partition.last_stable_offset(log);
     };
     warn!(

@@ -12,7 +12,6 @@ use super::context::{CheckpointWrite, Context};
 use super::damage::{DamageReports, RepeatedFetches};
 use super::env::{Environment, ReplicaEvent};
 use super::lifecycle::{CloseOutcome, Lifecycle, StopMode};
-use super::load::load_of;
 use super::log_dir::{Location, LogDir};
 use super::open_log::{OpenLog, Replication};
 use super::remote_cache::RemoteUpkeep;
@@ -21,11 +20,12 @@ use super::traffic::TrafficMeter;
 use super::verification::VerificationState;
 use super::watchers::FetchWatchers;
 use crate::config::TopicConfig;
+use crate::log_throttle::warn_throttled;
 use crate::metadata::{LogSummary, PartitionState, RemoteLog, Topic};
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
 use crate::replication::{FlushPolicy, ReplicaSettings, SavedRole};
 use crate::runtime::Signal;
-use crate::storage::{Checkpoint, Log, LogError};
+use crate::storage::{Checkpoint, Log, LogError, ReadError};
 
 /// This broker's replica of a partition.
 ///
@@ -66,8 +66,6 @@ pub struct Partition<E: Environment> {
     pub(super) verification: RefCell<VerificationState>,
     pub(super) damage: DamageReports,
     pub(super) repeated_fetches: RefCell<RepeatedFetches>,
-    /// Since it was last sampled.
-    pub(super) load: Cell<u64>,
     /// Whether the log is being closed so that another manager can open it.
     pub(super) is_handover_due: Cell<bool>,
     /// Set from then until that manager has opened it.
@@ -105,7 +103,6 @@ impl<E: Environment> Partition<E> {
             verification: RefCell::default(),
             damage: DamageReports::default(),
             repeated_fetches: RefCell::default(),
-            load: Cell::new(0),
             is_handover_due: Cell::new(false),
             saved_role: RefCell::default(),
         }
@@ -143,10 +140,6 @@ impl<E: Environment> Partition<E> {
 
     pub(super) fn topic_metadata(&self) -> Arc<Topic> {
         self.metadata.borrow().clone()
-    }
-
-    pub(super) fn add_load(&self, operations: usize, size_bytes: usize) {
-        (self.load).update(|load| load + load_of(operations, size_bytes));
     }
 
     pub(super) fn assignment(&self) -> Ref<'_, PartitionState> {
@@ -386,6 +379,21 @@ impl<E: Environment> Partition<E> {
             self.context.queues.damaged.push(self.id);
         }
         self.has_work.notify();
+    }
+
+    /// Call after an error from reading `log`, which is the open log or a chunk of the remote one.
+    pub(super) fn read_failed(&self, log: &Rc<Log<E::Disk>>, error: &ReadError) -> ErrorCode {
+        if error.code() == ErrorCode::KafkaStorageError {
+            warn_throttled!("cannot read {self}: {error}");
+        }
+        match error {
+            ReadError::Storage(error) if self.log().is_ok_and(|it| Rc::ptr_eq(&it, log)) => {
+                self.report_log_error(error)
+            }
+            ReadError::Storage(_) => self.context.remote_cache.evict_chunk(log),
+            ReadError::OutOfRange => {}
+        }
+        error.code()
     }
 
     /// Waits until the first attempt to open the log has ended, with or without success.

@@ -10,7 +10,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::config::TopicConfig;
+use crate::config::{BrokerConfig, TopicConfig};
 use crate::protocol::NodeId;
 
 /// A delayed replica checks again this often, since its throttle may have been changed.
@@ -39,8 +39,13 @@ pub(super) struct Throttles {
 }
 
 impl Throttles {
-    /// `None` if `rate` sets no limit.
-    pub fn for_copying(&self, copy: Copying, rate: i64) -> Option<Throttle<'_>> {
+    /// `None` if `config` sets no limit.
+    pub fn for_copying(&self, copy: Copying, config: &BrokerConfig) -> Option<Throttle<'_>> {
+        let rate = match copy {
+            Copying::BetweenDirs => config.alter_log_dirs_rate,
+            Copying::Upload => config.remote_copy_rate,
+            Copying::Download => config.remote_fetch_rate,
+        };
         (rate < i64::MAX).then(|| Throttle {
             debt: &self.copying[copy as usize],
             bytes_per_second: rate as f64,

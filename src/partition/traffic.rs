@@ -1,4 +1,5 @@
-//! The rates at which clients write and read one replica, for rebalancing. No I/O.
+//! Counts one replica's traffic: all of its load, by which shards are balanced, and its clients' byte
+//! rates, by which brokers are. No I/O.
 
 use std::cell::Cell;
 
@@ -6,11 +7,19 @@ use std::cell::Cell;
 const DECAY_MS: f64 = 300_000.0;
 /// A shorter measurement is spread over this time, so that one burst does not pass for a high rate.
 const SHORTEST_MS: f64 = 10_000.0;
+/// A batch or a read costs about as much CPU time as this many of its bytes.
+const OPERATION_BYTES: u64 = 4096;
+
+/// The load of so many appended batches or reads, of `size_bytes` in all. It is in bytes.
+pub fn load_of(operations: usize, size_bytes: usize) -> u64 {
+    operations as u64 * OPERATION_BYTES + size_bytes as u64
+}
 
 /// Counting bytes only adds. The clock is read when they are sampled.
 #[derive(Clone, Default)]
 pub(super) struct TrafficMeter {
-    /// Written and read since the last sample.
+    load: Cell<u64>,
+    /// Written and read by clients since the last sample.
     new_bytes: [Cell<u64>; 2],
     decayed_bytes: Cell<[f64; 2]>,
     decayed_ms: Cell<f64>,
@@ -23,6 +32,16 @@ impl TrafficMeter {
             sampled_ms: Cell::new(now_ms),
             ..Self::default()
         }
+    }
+
+    /// For any read or append, also those of replication.
+    pub fn add_load(&self, operations: usize, size_bytes: usize) {
+        (self.load).update(|load| load + load_of(operations, size_bytes));
+    }
+
+    /// The load since the last call.
+    pub fn take_load(&self) -> u64 {
+        self.load.take()
     }
 
     pub fn note_write(&self, bytes: u64) {

@@ -9,14 +9,14 @@ use std::time::Duration;
 use tracing::{error, info, warn};
 
 use crate::config::Retention;
-use crate::log_throttle::warn_throttled;
 use crate::metadata::{Command, MAX_REMOTE_SEGMENTS, RemoteChange, RemoteLog, SegmentName};
 use crate::partition::env::{Environment, ReplicaEvent};
 use crate::partition::manager::ReplicaManager;
 use crate::partition::remote_cache::RemoteUpkeep;
+use crate::partition::retention;
 use crate::partition::state::Partition;
 use crate::partition::throttle::Copying;
-use crate::partition::{retention, tiering};
+use crate::partition::tiering::{self, RemoteOperation};
 use crate::protocol::{ErrorCode, LeaderEpoch};
 use crate::remote::{
     self, PART_BYTES, PartitionDescription, PartitionFolder, RemoteError, Transfer, UploadError,
@@ -90,10 +90,8 @@ async fn remove_deleted_topics<E: Environment>(manager: Rc<ReplicaManager<E>>) {
             match remote::remove_topic(store, name, id).await {
                 Ok(()) => _ = env.submit(Command::FinishRemoteDeletion(id)).await,
                 Err(error) => {
-                    warn_throttled!(
-                        "cannot remove the objects of the deleted topic {name}: {error}"
-                    );
-                    env.record(ReplicaEvent::RemoteFailed);
+                    let topic = format_args!("the deleted topic {name}");
+                    tiering::report_failure(env, RemoteOperation::Remove, topic, &error);
                 }
             }
         }
@@ -102,7 +100,7 @@ async fn remove_deleted_topics<E: Environment>(manager: Rc<ReplicaManager<E>>) {
 
 #[derive(Debug)]
 enum Stop {
-    Remote(&'static str, RemoteError),
+    Remote(RemoteOperation, RemoteError),
     Local(ReadError),
     /// The controller has not answered, or this broker is no longer the leader.
     NotRecorded,
@@ -120,7 +118,7 @@ impl From<ReadError> for Stop {
     }
 }
 
-fn failed_to(what: &'static str) -> impl Fn(RemoteError) -> Stop {
+fn failed_to(what: RemoteOperation) -> impl Fn(RemoteError) -> Stop {
     move |error| Stop::Remote(what, error)
 }
 
@@ -136,7 +134,9 @@ async fn run_round<E: Environment>(partition: &Rc<Partition<E>>, log: &Log<E::Di
         fence: (partition.leader_epoch(), partition.remote_log().generation),
     };
     let report = |result| match result {
-        Err(Stop::Remote(what, error)) => tiering::report_failure(partition, what, &error),
+        Err(Stop::Remote(what, error)) => {
+            tiering::report_failure(partition.env(), what, partition, &error)
+        }
         Err(Stop::Local(ReadError::Storage(LogError::Closed) | ReadError::OutOfRange)) => {}
         Err(Stop::Local(ReadError::Storage(error))) => {
             error!("cannot tier {partition}: {error}");
@@ -263,7 +263,7 @@ impl<E: Environment> Round<'_, E> {
             remote.generation,
             remote.end..start,
         );
-        let found = found.await.map_err(failed_to("list the segments of"))?;
+        let found = found.await.map_err(failed_to(RemoteOperation::List))?;
         let change = match found.last() {
             Some(last) if last.end == start => {
                 warn!(
@@ -300,7 +300,8 @@ impl<E: Environment> Round<'_, E> {
             retention::apply(partition).await;
         }
         if self.remote()?.is_empty() {
-            retention::apply_without_upload(partition, self.log).await;
+            let is_tiered = false;
+            retention::apply_as(partition, is_tiered).await;
         }
         Ok(())
     }
@@ -327,7 +328,7 @@ impl<E: Environment> Round<'_, E> {
             let _turn = self.turn(0).await;
             self.remote()?;
             let written = self.folder.describe(self.store, &description).await;
-            written.map_err(failed_to("upload"))?;
+            written.map_err(failed_to(RemoteOperation::Upload))?;
             described.replace(Some(description));
         }
         Ok(())
@@ -352,7 +353,10 @@ impl<E: Environment> Round<'_, E> {
         };
         if partition.context.image().remote_segment_count() >= MAX_REMOTE_SEGMENTS {
             let problem = format!("a cluster has at most {MAX_REMOTE_SEGMENTS} remote segments");
-            return Err(Stop::Remote("upload", RemoteError::Failed(problem)));
+            return Err(Stop::Remote(
+                RemoteOperation::Upload,
+                RemoteError::Failed(problem),
+            ));
         }
         let (turn, transfer) = self.turn(export.file_bytes).await;
         self.remote()?;
@@ -363,7 +367,7 @@ impl<E: Environment> Round<'_, E> {
         };
         let swept_in = upkeep(partition).swept_in.take();
         let chunk_bytes = partition.context.config.tiering.chunk_bytes;
-        let pace = async |size_bytes| tiering::pace(partition, Copying::Upload, size_bytes).await;
+        let pace = async |size_bytes| partition.context.pace(Copying::Upload, size_bytes).await;
         let uploaded = transfer
             .upload(export, (name, self.fence.0), chunk_bytes, pace)
             .await;
@@ -379,7 +383,7 @@ impl<E: Environment> Round<'_, E> {
                 // Only a later sweep can tell whether it has been recorded.
                 Err(_) => return Err(Stop::NotRecorded),
             },
-            Err(UploadError::Remote(error)) => Stop::Remote("upload", error),
+            Err(UploadError::Remote(error)) => Stop::Remote(RemoteOperation::Upload, error),
             Err(UploadError::Local(error)) => Stop::Local(error),
         };
         // If this fails too, a sweep does it.
@@ -399,11 +403,14 @@ impl<E: Environment> Round<'_, E> {
         };
         copied_below.set(segment.name.from);
         let (turn, transfer) = self.turn(segment.size_bytes).await;
-        tiering::pace(self.partition, Copying::Upload, segment.size_bytes as usize).await;
+        self.partition
+            .context
+            .pace(Copying::Upload, segment.size_bytes as usize)
+            .await;
         transfer
             .copy(segment)
             .await
-            .map_err(failed_to("copy the restored segments of"))?;
+            .map_err(failed_to(RemoteOperation::Copy))?;
         drop(turn);
         self.record(RemoteChange::Copied(segment.name)).await?;
         if remote.uncopied == 1 {
@@ -421,7 +428,7 @@ impl<E: Environment> Round<'_, E> {
         if partition.context.image().was_deleted(partition.id.topic) {
             // This round's upload may have ended after the topic's objects were removed.
             let removed = remote::remove_topic(self.store, &partition.topic, partition.id.topic);
-            return removed.await.map_err(failed_to("remove the objects of"));
+            return removed.await.map_err(failed_to(RemoteOperation::Remove));
         }
         let remote = partition.remote_log();
         let first = remote
@@ -436,7 +443,7 @@ impl<E: Environment> Round<'_, E> {
             return Ok(());
         }
         let _turn = self.turn(0).await;
-        let (failed, mut is_clean) = (failed_to("remove old objects of"), true);
+        let (failed, mut is_clean) = (failed_to(RemoteOperation::Remove), true);
         for name in self.folder.uploads(self.store).await.map_err(&failed)? {
             let is_listed = remote.segment(name).is_some();
             if remote.is_obsolete(name) || !is_listed && !SafetyRule::SweepOnlyObsolete.holds() {

@@ -259,7 +259,7 @@ impl<E: Environment> ShareHost<E> {
                 }
                 Err(error) => {
                     self.step(|_| ());
-                    return Err(tiering::read_failed(&self.partition, &log, &error));
+                    return Err(self.partition.read_failed(&log, &error));
                 }
             };
             if listed

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::hash::Hash;
 use std::rc::Rc;
 
-use crate::log_throttle::warn_throttled;
+use super::failure::{RemoteOperation, report_failure};
 use crate::metadata::RemoteSegment;
 use crate::partition::env::{Environment, FileOf, ReplicaEvent};
 use crate::partition::remote_cache::{Entries, Entry, SegmentIndex, Unavailable};
@@ -18,37 +18,6 @@ use crate::storage::snapshot::ProducerState;
 
 /// `None` while it is being downloaded. The partition's fetches are woken when that ends.
 pub(super) type Cached<T> = Result<Option<T>, Unavailable>;
-
-pub(in crate::partition) fn report_failure<E: Environment>(
-    partition: &Partition<E>,
-    what: &str,
-    error: &RemoteError,
-) {
-    warn_throttled!("cannot {what} {partition}: {error}");
-    partition.env().record(ReplicaEvent::RemoteFailed);
-}
-
-/// Waits until the broker's rate for uploads or downloads allows `size_bytes` more.
-pub(in crate::partition) async fn pace<E: Environment>(
-    partition: &Partition<E>,
-    copying: Copying,
-    size_bytes: usize,
-) {
-    let (context, env) = (&partition.context, partition.env());
-    loop {
-        let rate = match (copying, context.image().local()) {
-            (Copying::Upload, config) => config.remote_copy_rate,
-            (_, config) => config.remote_fetch_rate,
-        };
-        let Some(throttle) = context.config.shared.throttles.for_copying(copying, rate) else {
-            return;
-        };
-        match throttle.delay(env.instant()) {
-            Some(delay) => env.sleep(delay).await,
-            None => return throttle.charge(size_bytes, false, env.instant()),
-        }
-    }
-}
 
 /// `download` gives `None` if nobody wants its result any more.
 fn cached<E: Environment, K: Eq + Hash, T: Clone + 'static, F>(
@@ -68,9 +37,7 @@ where
         let download = download(owned.clone(), entry.clone());
         partition.env().spawn(async move {
             let result = download.await.inspect_err(|error| {
-                // With a throttle of its own, so that failing uploads cannot hide a damaged object.
-                warn_throttled!("cannot download from {owned}: {error}");
-                owned.env().record(ReplicaEvent::RemoteFailed);
+                report_failure(owned.env(), RemoteOperation::Download, &owned, error);
             });
             let outcome = result.ok().flatten().ok_or(Unavailable);
             if outcome.is_err() {
@@ -161,7 +128,7 @@ pub(super) fn chunk<E: Environment>(
                 if entry.is_abandoned(env.steady_ms()) {
                     return Ok(None);
                 }
-                pace(&partition, Copying::Download, size_bytes).await;
+                partition.context.pace(Copying::Download, size_bytes).await;
                 let log = download_chunk(&partition, &index, (&folder, &chunk)).await?;
                 Ok(Some(Rc::new(log)))
             }

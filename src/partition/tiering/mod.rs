@@ -3,10 +3,12 @@
 
 mod catalogue;
 mod download;
+mod failure;
 mod read;
 mod search;
 
 pub(super) use self::catalogue::{agree_with_remote_log, record, trim};
-pub(super) use self::download::{pace, report_failure, store_of};
-pub(super) use self::read::{log_at, read_failed, restart_point, try_log_at};
+pub(super) use self::download::store_of;
+pub(super) use self::failure::{RemoteOperation, report_failure};
+pub(super) use self::read::{log_at, restart_point, try_log_at};
 pub use self::search::{largest_timestamp, offset_for_time};

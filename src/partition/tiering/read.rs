@@ -6,14 +6,13 @@ use std::time::Duration;
 use futures_lite::FutureExt;
 
 use super::download::{self, Cached};
-use crate::log_throttle::warn_throttled;
 use crate::metadata::RemoteLog;
 use crate::partition::env::Environment;
 use crate::partition::state::Partition;
 use crate::protocol::{ErrorCode, Offset};
 use crate::safety_rule::SafetyRule;
+use crate::storage::Log;
 use crate::storage::snapshot::ProducerState;
-use crate::storage::{Log, ReadError};
 
 /// For a reader that has come from the chunk before. Any other gets one.
 const READ_AHEAD_CHUNKS: usize = 12;
@@ -129,26 +128,6 @@ pub(super) async fn wait_for<E: Environment, T>(
             .or(context.env.sleep(ASK_INTERVAL)))
         .await;
     }
-}
-
-/// Call for an error from a log that [`try_log_at`] gave.
-pub(in crate::partition) fn read_failed<E: Environment>(
-    partition: &Partition<E>,
-    log: &Rc<Log<E::Disk>>,
-    error: &ReadError,
-) -> ErrorCode {
-    if error.code() == ErrorCode::KafkaStorageError {
-        warn_throttled!("cannot read {partition}: {error}");
-    }
-    match error {
-        ReadError::Storage(error) if partition.log().is_ok_and(|it| Rc::ptr_eq(&it, log)) => {
-            partition.report_log_error(error);
-        }
-        ReadError::Storage(_) => (partition.context.remote_cache.chunks)
-            .evict(|it| matches!(it.get(), Ok(Some(cached)) if Rc::ptr_eq(&cached, log))),
-        ReadError::OutOfRange => {}
-    }
-    error.code()
 }
 
 /// Where a follower begins whose leader has only the offsets from `lowest` locally, and the producers'

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::download;
-use super::read::{log_at, read_failed, wait_for};
+use super::read::{log_at, wait_for};
 use crate::partition::env::Environment;
 use crate::partition::state::Partition;
 use crate::protocol::{ErrorCode, Offset};
@@ -19,7 +19,7 @@ pub async fn offset_for_time<E: Environment>(
     let mut found = None;
     let visit = async |log: &Rc<Log<E::Disk>>| {
         let searched = log.offset_for_time(timestamp_ms, below).await;
-        found = searched.map_err(|error| read_failed(partition, log, &error))?;
+        found = searched.map_err(|error| partition.read_failed(log, &error))?;
         Ok(found.is_some())
     };
     search(partition, local, timestamp_ms, visit).await?;
@@ -41,7 +41,7 @@ pub async fn largest_timestamp<E: Environment>(
         let (least_ms, mut best) = (bounds.pop().unwrap_or(i64::MIN), None::<TimedOffset>);
         let visit = async |log: &Rc<Log<E::Disk>>| {
             let searched = log.largest_timestamp(below).await;
-            let found = searched.map_err(|error| read_failed(partition, log, &error))?;
+            let found = searched.map_err(|error| partition.read_failed(log, &error))?;
             let time_of = |it: Option<TimedOffset>| it.map(|it| it.timestamp_ms);
             best = if time_of(found) > time_of(best) {
                 found

@@ -91,13 +91,9 @@ impl<D: Disk> Log<D> {
             return Ok(is_due.then_some(0.0));
         }
         let first_dirty = self.state.borrow().segment_with(dirty.start).0;
-        let bytes_below = |offset: Offset| -> u64 {
-            let state = self.state.borrow();
-            let segments = state.closed.iter().take_while(|at| at.base < offset);
-            segments.map(|segment| segment.size_bytes.get()).sum()
-        };
-        let (clean_bytes, all_bytes) = (bytes_below(first_dirty.base), bytes_below(dirty.end));
-        let share = (all_bytes - clean_bytes) as f64 / all_bytes.max(1) as f64;
+        let later_bytes = self.closed_bytes_above(dirty.end);
+        let bytes_from = |offset| self.closed_bytes_above(offset) - later_bytes;
+        let share = bytes_from(dirty.start) as f64 / bytes_from(Offset(0)).max(1) as f64;
         is_due = is_due
             || share >= config.min_cleanable_dirty_ratio
             || (config.max_compaction_lag_ms < i64::MAX
@@ -107,14 +103,8 @@ impl<D: Disk> Log<D> {
 
     /// The size of the closed segments that have not been compacted yet.
     pub fn dirty_bytes(&self) -> u64 {
-        let state = self.state.borrow();
-        let first_dirty = state.bounds.first_dirty.min(state.end).max(state.start);
-        let first_base = state.segment_with(first_dirty).0.base;
-        let dirty = state
-            .closed
-            .iter()
-            .filter(|segment| segment.base >= first_base);
-        dirty.map(|segment| segment.size_bytes.get()).sum()
+        let first_dirty = self.state.borrow().bounds.first_dirty;
+        self.closed_bytes_above(first_dirty.max(self.log_start()))
     }
 
     /// The cleanable dirty range: in closed segments, below `below`, and older than
