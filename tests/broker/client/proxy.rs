@@ -2,9 +2,11 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread;
+
+use kafka_protocol::messages::ApiKey;
 
 use crate::support::Broker;
 
@@ -22,6 +24,7 @@ struct Shared {
     is_cutting: AtomicBool,
     is_blocked: AtomicBool,
     stopped: AtomicBool,
+    hook: OnceLock<(ApiKey, Box<dyn Fn() + Send + Sync>)>,
 }
 
 impl Proxy {
@@ -72,7 +75,7 @@ impl Proxy {
                 for (from, to, budget_bytes) in ways {
                     let shared = shared.clone();
                     thread::spawn(move || {
-                        let is_cut = forward(from, to, budget_bytes, &shared.is_blocked);
+                        let is_cut = forward(from, to, budget_bytes, &shared);
                         shared.cuts.fetch_add(is_cut.into(), Ordering::SeqCst);
                         shared.ended_ways.fetch_add(1, Ordering::SeqCst);
                     });
@@ -90,6 +93,11 @@ impl Proxy {
     /// While it is blocked, every connection is cut as soon as it carries a byte.
     pub fn set_blocked(&self, is_blocked: bool) {
         self.shared.is_blocked.store(is_blocked, Ordering::SeqCst);
+    }
+
+    /// Calls `hook` before a small request of `api` is passed on.
+    pub fn before(&self, api: ApiKey, hook: impl Fn() + Send + Sync + 'static) {
+        assert!(self.shared.hook.set((api, Box::new(hook))).is_ok());
     }
 
     /// How many there have been.
@@ -112,13 +120,19 @@ fn forward(
     mut from: TcpStream,
     mut to: TcpStream,
     mut budget_bytes: usize,
-    is_blocked: &AtomicBool,
+    shared: &Shared,
 ) -> bool {
     let _ = to.set_nodelay(true);
     let mut buffer = [0; 4096];
     while let Ok(read @ 1..) = from.read(&mut buffer[..budget_bytes.min(4096)]) {
         budget_bytes -= read;
-        if is_blocked.load(Ordering::SeqCst)
+        // A request has its API key after its length. A response has the upper half of a small id there.
+        if let Some((api, hook)) = shared.hook.get()
+            && buffer[..read].get(4..6) == Some(&(*api as i16).to_be_bytes())
+        {
+            hook();
+        }
+        if shared.is_blocked.load(Ordering::SeqCst)
             || to.write_all(&buffer[..read]).is_err()
             || budget_bytes == 0
         {
