@@ -12,13 +12,13 @@ use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 use uuid::Uuid;
 
-use super::decisions::CommandResult;
+use super::decisions::{CommandResult, QuorumController};
 use super::description::QuorumDescription;
 use super::error::{ControlError, QuorumStartError};
 use super::import::Import;
 use super::lifecycle::{self, BrokerLifecycle};
 use super::lock::lock;
-use super::relay::RelayedConnection;
+use super::relay::{Relay, RelayedConnection};
 use super::state::QuorumState;
 use super::types::RaftId;
 use super::wire::VoterChange;
@@ -61,6 +61,7 @@ pub struct Control {
 
 struct ControlThread {
     runtime: Handle,
+    relay: Arc<Relay>,
     running: Mutex<Option<(oneshot::Sender<()>, JoinHandle<()>)>>,
     /// A lone broker waits for nothing but its disk, and so is never interrupted.
     interrupted: Arc<AtomicBool>,
@@ -106,8 +107,9 @@ impl Control {
             options.security,
             import,
         ));
+        let controller = Arc::new(QuorumController::new(quorum));
         let (thread, has_opened) =
-            ControlThread::start(quorum.clone(), options.listener, interrupted)?;
+            ControlThread::start(controller.clone(), options.listener, interrupted)?;
         if let Some(http) = options.http {
             thread.runtime.spawn(http);
         }
@@ -115,8 +117,8 @@ impl Control {
             has_opened
                 .await
                 .unwrap_or(Err(QuorumStartError::Interrupted))?;
-            let broker_epoch = lifecycle::register(&quorum, request).await?;
-            let lifecycle = Arc::new(BrokerLifecycle::new(quorum, broker_epoch));
+            let broker_epoch = lifecycle::register(&controller, request).await?;
+            let lifecycle = Arc::new(BrokerLifecycle::new(controller, broker_epoch));
             if !lifecycle.quorum.config.is_alone() {
                 tokio::spawn(lifecycle.clone().run_heartbeats());
             }
@@ -125,7 +127,7 @@ impl Control {
                 && config.has_dynamic_quorum()
                 && config.has_role("controller")
             {
-                tokio::spawn(lifecycle.quorum.clone().become_voter());
+                tokio::spawn(lifecycle.controller.clone().become_voter());
             }
             lifecycle.quorum.start_comparing_clocks().await;
             Ok(lifecycle)
@@ -170,21 +172,26 @@ impl Control {
     /// Sends `command` to the controller at once. The future completes when the change is
     /// committed, and gives the version of an image that has it. Any executor can poll it.
     pub fn submit(&self, command: Command) -> impl Future<Output = CommandResult> + Send + use<> {
-        self.ask(self.lifecycle.quorum.clone().submit(command))
+        self.ask(self.lifecycle.controller.clone().submit(command))
     }
 
     /// The controller's view of the quorum.
     pub fn describe(
         &self,
     ) -> impl Future<Output = Result<QuorumDescription, ControlError>> + Send + use<> {
-        self.ask(self.lifecycle.quorum.clone().describe())
+        self.ask(self.lifecycle.controller.clone().describe())
     }
 
     pub fn change_voter(
         &self,
         change: VoterChange,
     ) -> impl Future<Output = Result<Result<(), Refusal>, ControlError>> + Send + use<> {
-        self.ask(self.lifecycle.quorum.clone().request_voter_change(change))
+        self.ask(
+            self.lifecycle
+                .controller
+                .clone()
+                .request_voter_change(change),
+        )
     }
 
     /// Each voter that has a controller listener, with its host and port.
@@ -216,7 +223,7 @@ impl Control {
 
     /// From now on, `serve` gets the connections on the controller listener that speak Kafka's protocol.
     pub fn relay_to(&self, serve: impl Fn(RelayedConnection) + Send + Sync + 'static) {
-        _ = self.lifecycle.quorum.relay.receiver.set(Box::new(serve));
+        _ = self.thread.relay.receiver.set(Box::new(serve));
     }
 
     fn ask<T, F>(&self, work: F) -> impl Future<Output = F::Output> + Send + use<T, F>
@@ -304,10 +311,11 @@ type HasOpened = oneshot::Receiver<Result<(), QuorumStartError>>;
 
 impl ControlThread {
     fn start(
-        quorum: Arc<QuorumState>,
+        controller: Arc<QuorumController>,
         listener: Option<TcpListener>,
         interrupted: Arc<AtomicBool>,
     ) -> Result<(Self, HasOpened), QuorumStartError> {
+        let (quorum, relay) = (controller.quorum.clone(), Arc::<Relay>::default());
         let mut builder = tokio::runtime::Builder::new_current_thread();
         if listener.is_some() || quorum.config.http_address.is_some() {
             builder.enable_io();
@@ -318,7 +326,7 @@ impl ControlThread {
             let listener = listener.map(tokio::net::TcpListener::from_std);
             listener.transpose()?
         };
-        let handle = runtime.handle().clone();
+        let (handle, listeners_relay) = (runtime.handle().clone(), relay.clone());
         let ((stop, must_stop), (opened, has_opened)) = (oneshot::channel(), oneshot::channel());
         let run = async move {
             let member = match quorum.start_member().await {
@@ -331,13 +339,13 @@ impl ControlThread {
                 }
             };
             let _ = opened.send(Ok(()));
-            tokio::spawn(quorum.clone().run_timers());
+            tokio::spawn(controller.clone().run_timers());
             if let Some(listener) = listener {
-                tokio::spawn(server::serve(quorum.clone(), listener));
+                tokio::spawn(server::serve(controller.clone(), listeners_relay, listener));
             }
             if !quorum.config.is_alone() {
-                tokio::spawn(quorum.clone().manage_membership());
-                tokio::spawn(quorum.clone().finalize_format());
+                tokio::spawn(controller.clone().manage_membership());
+                tokio::spawn(controller.clone().finalize_format());
             }
             tokio::select! {
                 () = quorum.supervise(member) => {}
@@ -350,6 +358,7 @@ impl ControlThread {
         let thread = builder.spawn(move || runtime.block_on(run))?;
         let thread = Self {
             runtime: handle,
+            relay,
             running: Mutex::new(Some((stop, thread))),
             interrupted,
         };

@@ -2,20 +2,21 @@
 //! includes all earlier decisions.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::sync::OwnedMutexGuard;
+use tokio::sync::{Mutex, Notify, OwnedMutexGuard};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::warn;
 use uuid::Uuid;
 
-use super::active_controller::ActiveController;
+use super::active_controller::{ActiveController, silence_limit_ms};
 use super::error::ControlError;
 use super::journal::RESERVE_BYTES;
 use super::lock::lock;
-use super::member::{LocalMember, VOTE_RESERVE_BYTES};
+use super::member::LocalMember;
 use super::state::QuorumState;
 use super::types::Term;
 use crate::metadata::{
@@ -30,6 +31,20 @@ const CLOCK_INTERVAL: Duration = Duration::from_millis(100);
 const FULL_DISK_RETRY: Duration = Duration::from_secs(1);
 
 pub type CommandResult = Result<(Outcome, ImageVersion), ControlError>;
+
+/// This node's way to the controller. While the node leads Raft it decides commands and chooses the
+/// voters, and otherwise it forwards them.
+pub struct QuorumController {
+    pub quorum: Arc<QuorumState>,
+    /// Held from a decision until its records are applied or known to be lost.
+    active_controller: Arc<Mutex<ActiveController>>,
+    /// Notified after each decision, which may have given the controller a deadline.
+    decided: Notify,
+    /// Whether another node has sent a request since the last tick.
+    was_called: AtomicBool,
+    /// Held by whoever changes the voters.
+    pub changing_voters: Mutex<()>,
+}
 
 /// The lock on the controller, with the term and the image for one decision.
 struct DecisionGuard {
@@ -55,26 +70,28 @@ impl DecisionGuard {
     }
 }
 
-impl QuorumState {
-    /// Succeeds while this node is the active controller. See [`LocalMember::leader_lease`].
-    pub fn leader_lease(&self) -> Result<(LocalMember, Term), String> {
-        let member = self.member()?;
-        let node = self.id.node;
-        match member.leader_lease() {
-            Some(term) => Ok((member, term)),
-            None if self.leader() == Some(self.id) => {
-                Err(format!("node {node} leads, but hears no majority"))
-            }
-            None => Err(format!("node {node} is not the controller")),
+impl QuorumController {
+    pub fn new(quorum: Arc<QuorumState>) -> Self {
+        Self {
+            quorum,
+            active_controller: Arc::default(),
+            decided: Notify::new(),
+            was_called: AtomicBool::new(false),
+            changing_voters: Mutex::default(),
         }
+    }
+
+    /// Call for each request from another node of this cluster.
+    pub fn note_call(&self) {
+        self.was_called.store(true, Relaxed);
     }
 
     async fn lock_controller(&self) -> Result<DecisionGuard, String> {
         // Checked before the lock too, since a deposed leader may hold the lock for long while it
         // waits for its last entry.
-        self.leader_lease()?;
+        self.quorum.leader_lease()?;
         let mut active_controller = self.active_controller.clone().lock_owned().await;
-        let (member, term) = self.leader_lease()?;
+        let (member, term) = self.quorum.leader_lease()?;
         Ok(DecisionGuard {
             now_ms: active_controller.clock.now_ms(),
             image: member.store.image(),
@@ -95,15 +112,15 @@ impl QuorumState {
             (guard.image.cluster_id().is_empty()).then(|| cluster_id(&guard.member));
         let fresh_id = || new_cluster_id.unwrap_or_else(TopicId::random);
         let now_ms = guard.now_ms;
-        let (controller, image) = guard.controller(self);
+        let (controller, image) = guard.controller(&self.quorum);
         let Decision { records, outcome } = controller.decide(image, command, now_ms, fresh_id);
         self.decided.notify_one();
         if records.is_empty() {
             return Ok((outcome, image.version()));
         }
         // The lock must be held until the entry is committed or lost, even if the caller times out.
-        let (quorum, spare_bytes) = (self.clone(), self.spare_for(command));
-        let commit = tokio::spawn(async move { quorum.commit(guard, records, spare_bytes).await });
+        let (owned, spare_bytes) = (self.clone(), self.spare_for(command));
+        let commit = tokio::spawn(async move { owned.commit(guard, records, spare_bytes).await });
         match timeout_at(deadline, commit).await {
             Ok(Ok(committed)) => Ok((outcome, committed?)),
             Ok(Err(_)) => Err(ControlError::Stopped),
@@ -121,10 +138,10 @@ impl QuorumState {
     ) -> Result<ImageVersion, ControlError> {
         let committed = guard.member.commit(guard.term, records, spare_bytes).await;
         if let Err(error @ ControlError::NotWritten(_)) = &committed {
-            if self.may_log_refusal() {
-                warn!("{}: {error}", self.path.display());
+            if self.quorum.may_log_refusal() {
+                warn!("{}: {error}", self.quorum.path.display());
             }
-            if self.resign().await {
+            if self.quorum.resign().await {
                 let reason = "the controller's disk is full, and another is taking over";
                 return Err(ControlError::NoController(reason.into()));
             }
@@ -136,9 +153,11 @@ impl QuorumState {
     /// Ticks the controller at its deadlines. Without a deadline, this sleeps until the next
     /// decision.
     pub async fn run_timers(self: Arc<Self>) {
-        let mut leader = self.leader.subscribe();
+        let mut leader = self.quorum.leader.subscribe();
         loop {
-            let _ = leader.wait_for(|leader| *leader == Some(self.id)).await;
+            let _ = leader
+                .wait_for(|leader| *leader == Some(self.quorum.id))
+                .await;
             match self.tick().await {
                 Some(pause) => sleep(pause).await,
                 None => tokio::select! {
@@ -161,7 +180,7 @@ impl QuorumState {
             self.resign_as_unreachable(&member, term).await;
             return Some(Duration::ZERO);
         }
-        let (controller, image) = guard.controller(self);
+        let (controller, image) = guard.controller(&self.quorum);
         let records = controller.tick(image, now_ms);
         if records.is_empty() {
             if let Some(survey) = controller.survey(image, now_ms) {
@@ -171,7 +190,7 @@ impl QuorumState {
             return Some(CLOCK_INTERVAL.min(Duration::from_millis(left_ms.unsigned_abs())));
         }
         match self
-            .commit(guard, records, self.spare_for_essential_changes())
+            .commit(guard, records, self.quorum.spare_for_essential_changes())
             .await
         {
             Ok(_) => Some(Duration::ZERO),
@@ -181,13 +200,13 @@ impl QuorumState {
     }
 
     /// Whether the other nodes' heartbeats have all stopped, though a majority answers this node. They
-    /// may be unable to connect to it, and it would then fence them all. So this is true well before a
-    /// session expires.
+    /// may be unable to connect to it, and it would then fence them all.
     fn seems_unreachable(&self, guard: &mut DecisionGuard) -> bool {
-        let interval_ms = self.config.broker_heartbeat_interval_ms.cast_signed();
-        let session_ms = self.config.broker_session_timeout_ms;
-        let limit_ms =
-            ((session_ms / 2).max(2 * interval_ms)).min(interval_ms.midpoint(session_ms));
+        let config = &self.quorum.config;
+        let limit_ms = silence_limit_ms(
+            config.broker_heartbeat_interval_ms.cast_signed(),
+            config.broker_session_timeout_ms,
+        );
         let was_called = self.was_called.swap(false, Relaxed);
         (guard.active_controller).is_uncalled_for(limit_ms, was_called, guard.term, guard.now_ms)
             && guard.image.voter_count() > 1
@@ -195,12 +214,12 @@ impl QuorumState {
 
     /// Nothing happens if the other voters are silent because they are stopping, or cannot lead.
     async fn resign_as_unreachable(&self, member: &LocalMember, term: Term) {
-        self.resign().await;
+        self.quorum.resign().await;
         if member.metrics().vote.leader_id != term {
             warn!(
                 "this node has stepped down as the controller, because no other node could reach it. \
                  Check that they can connect to {}",
-                self.address
+                self.quorum.address
             );
         }
     }
@@ -230,14 +249,7 @@ impl QuorumState {
             | Command::AlterConfigs { .. }
             | Command::AllocateProducerIds
             | Command::Reassign { .. } => ESSENTIAL_RESERVE_BYTES,
-            _ => self.spare_for_essential_changes(),
-        }
-    }
-
-    pub fn spare_for_essential_changes(&self) -> u64 {
-        match self.config.is_alone() {
-            true => 0,
-            false => VOTE_RESERVE_BYTES,
+            _ => self.quorum.spare_for_essential_changes(),
         }
     }
 }

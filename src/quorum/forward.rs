@@ -7,13 +7,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
-use super::decisions::CommandResult;
+use super::decisions::{CommandResult, QuorumController};
 use super::description::QuorumDescription;
 use super::error::ControlError::{self, NoController, NotWritten, Unknown};
 use super::peers::{CallError, unexpected};
-use super::state::QuorumState;
 use super::types::RaftId;
 use super::wire::{QuorumCall, QuorumReply, VoterChange};
 use crate::metadata::{Command, ImageVersion, Outcome, Refusal};
@@ -26,7 +25,7 @@ const RETRY_DELAY: Duration = Duration::from_millis(50);
 /// The allowance for the network latency of the controller's reply.
 const REPLY_TIME: Duration = Duration::from_millis(250);
 
-impl QuorumState {
+impl QuorumController {
     /// Has the controller carry out `command`, and waits until this node's image has the change.
     pub async fn submit(self: Arc<Self>, command: Command) -> CommandResult {
         let deadline = Instant::now() + COMMAND_TIMEOUT;
@@ -42,7 +41,7 @@ impl QuorumState {
                 answer => break answer?,
             }
         };
-        match self.catch_up(version, COMMAND_TIMEOUT).await {
+        match self.quorum.catch_up(version, COMMAND_TIMEOUT).await {
             true => Ok((outcome, version)),
             false => Err(Unknown(
                 "the controller has answered, but this broker does not get its metadata".into(),
@@ -50,18 +49,12 @@ impl QuorumState {
         }
     }
 
-    pub async fn catch_up(&self, version: ImageVersion, max_wait: Duration) -> bool {
-        let mut images = self.images.subscribe();
-        let caught_up = images.wait_for(|image| image.version() >= version);
-        timeout(max_wait, caught_up).await.is_ok()
-    }
-
     pub async fn forward(self: &Arc<Self>, command: &Command, deadline: Instant) -> CommandResult {
         let attempt = |leader| async move {
-            if leader != self.id {
+            if leader != self.quorum.id {
                 return self.send(leader, command, deadline).await;
             }
-            let deadline = match self.config.is_alone() {
+            let deadline = match self.quorum.config.is_alone() {
                 true => deadline + LONE_BROKER_TIMEOUT,
                 false => deadline,
             };
@@ -72,7 +65,7 @@ impl QuorumState {
 
     /// The controller's view of the quorum.
     pub async fn describe(self: Arc<Self>) -> Result<QuorumDescription, ControlError> {
-        let quorum = &self;
+        let quorum = &self.quorum;
         let attempt = |leader| async move {
             if leader == quorum.id {
                 return quorum.description().map_err(NoController);
@@ -95,10 +88,10 @@ impl QuorumState {
         self: Arc<Self>,
         change: VoterChange,
     ) -> Result<Result<(), Refusal>, ControlError> {
-        let quorum = &self;
+        let (local, quorum) = (&self, &self.quorum);
         let attempt = |leader| async move {
             if leader == quorum.id {
-                return quorum.change_voter(change).await.map_err(NoController);
+                return local.change_voter(change).await.map_err(NoController);
             }
             let call = QuorumCall::ChangeVoter(change);
             match quorum.peers.call(leader, call, &[], COMMAND_TIMEOUT).await {
@@ -116,8 +109,16 @@ impl QuorumState {
 
     /// For `controller.quorum.auto.join.enable`.
     pub async fn become_voter(self: Arc<Self>) {
-        while self.voters().iter().all(|(id, _)| id.node != self.id.node) {
-            _ = (self.clone().request_voter_change(VoterChange::Add(self.id))).await;
+        while self
+            .quorum
+            .voters()
+            .iter()
+            .all(|(id, _)| id.node != self.quorum.id.node)
+        {
+            _ = (self
+                .clone()
+                .request_voter_change(VoterChange::Add(self.quorum.id)))
+            .await;
             sleep(4 * RETRY_DELAY).await;
         }
     }
@@ -128,10 +129,10 @@ impl QuorumState {
         deadline: Instant,
         attempt: impl Fn(RaftId) -> F,
     ) -> Result<T, ControlError> {
-        let mut changes = self.leader.subscribe();
+        let mut changes = self.quorum.leader.subscribe();
         loop {
             let leader = *changes.borrow_and_update();
-            let result = match (leader, self.member()) {
+            let result = match (leader, self.quorum.member()) {
                 (_, Err(trouble)) => Err(NoController(trouble)),
                 (None, _) => Err(NoController("none is elected".into())),
                 (Some(leader), _) => attempt(leader).await,
@@ -141,7 +142,7 @@ impl QuorumState {
             };
             let next = Instant::now() + RETRY_DELAY;
             if next + RETRY_DELAY >= deadline {
-                return Err(match self.config.is_alone() {
+                return Err(match self.quorum.config.is_alone() {
                     true => NotWritten(reason),
                     false => NoController(reason),
                 });
@@ -157,14 +158,14 @@ impl QuorumState {
             timeout_ms: max_wait.as_millis() as u64,
         };
         // A frozen or partitioned leader never answers, so stop waiting once another is elected.
-        let mut changes = self.leader.subscribe();
+        let mut changes = self.quorum.leader.subscribe();
         let replaced = async {
             let is_other = |now: &Option<RaftId>| now.is_some_and(|now| now != leader);
             let _ = changes.wait_for(is_other).await;
             sleep(REPLY_TIME).await;
         };
         let reply = tokio::select! {
-            reply = self.peers.call(leader, call, &[], max_wait + REPLY_TIME) => reply,
+            reply = self.quorum.peers.call(leader, call, &[], max_wait + REPLY_TIME) => reply,
             () = replaced => return Err(Unknown("the controller changed meanwhile".into())),
         };
         match reply {

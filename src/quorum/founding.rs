@@ -1,8 +1,11 @@
-//! Founds a cluster from the copies of Kafka's metadata that its voters have imported.
+//! Founds a cluster once all its voters have answered and none has metadata: an empty one, or one from
+//! the copies of Kafka's metadata that they have imported.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io;
+use std::net::{IpAddr, UdpSocket};
+use std::sync::atomic::Ordering::Relaxed;
 
 use openraft::BasicNode;
 use tracing::info;
@@ -14,9 +17,84 @@ use super::types::RaftId;
 use super::wire::NodeStatus;
 
 impl QuorumState {
-    /// Call when every voter has answered, and none has metadata of ours. Returns what the node must
-    /// wait for next.
-    pub async fn found_from_import(&self, member: &LocalMember, nodes: &[&NodeStatus]) -> String {
+    /// Initializes Raft once every listed voter is known to be empty. Only the voter with the
+    /// lowest id does so, so that it happens once. Returns what the node must wait for next.
+    pub async fn found(
+        &self,
+        member: &LocalMember,
+        me: &NodeStatus,
+        others: &[NodeStatus],
+    ) -> String {
+        if let Some(other) = others.iter().find(|other| other.listed != me.listed) {
+            return format!(
+                "the same controller.quorum.voters on every node: this one lists {:?}, and node {} \
+                 lists {:?}",
+                me.listed, other.id.node, other.listed
+            );
+        }
+        if others.iter().any(|other| !other.reads_format_2) {
+            return "all voters of a new cluster to run the same release".into();
+        }
+        let nodes = Vec::from_iter(others.iter().chain([me]));
+        if nodes.iter().any(|node| node.import.is_some()) {
+            return self.found_from_import(member, &nodes).await;
+        }
+        if self.config.has_dynamic_quorum()
+            && let Some(awaited) = self.awaited_for_dynamic_founding(me, others).await
+        {
+            return awaited;
+        }
+        let is_first = match me.listed.first() {
+            Some(&first) => first == self.id.node.0,
+            None => others.iter().all(|other| other.id.node > self.id.node),
+        };
+        if !is_first {
+            return "the voter with the lowest id to found the cluster".into();
+        }
+        let voter = |node: &NodeStatus| (node.id, BasicNode::new(self.address_for_founding(node)));
+        let voters = BTreeMap::from_iter(nodes.into_iter().map(voter));
+        match member.raft.initialize(voters).await {
+            Ok(()) => "the first election".into(),
+            Err(error) => format!("the cluster's founding ({error})"),
+        }
+    }
+
+    /// Without a voter list, the bootstrap servers found the cluster, if all of them are controllers with
+    /// the same list. Returns what stands in the way of that.
+    async fn awaited_for_dynamic_founding(
+        &self,
+        me: &NodeStatus,
+        others: &[NodeStatus],
+    ) -> Option<String> {
+        let servers = self.peers.bootstrap_servers();
+        let agrees = |node: &NodeStatus| node.founder.as_ref().is_some_and(|it| it.1 == servers);
+        if self.founding.has_predecessor.load(Relaxed) {
+            return Some(
+                "controller.quorum.bootstrap.servers to name the other nodes of the cluster that \
+                 this address belongs to"
+                    .into(),
+            );
+        }
+        // Behind one address of a load balancer, several nodes could each take themselves for the only one.
+        let mut is_listed = false;
+        for server in &servers {
+            let addresses = tokio::net::lookup_host(server).await.map(Vec::from_iter);
+            is_listed |= addresses.is_ok_and(|all| all.iter().all(|it| is_local(it.ip())));
+        }
+        if !is_listed || others.len() + 1 != servers.len() || !others.iter().chain([me]).all(agrees)
+        {
+            return Some(
+                "the nodes at controller.quorum.bootstrap.servers to found the cluster, for which \
+                 each must be a controller with that same list of their own addresses"
+                    .into(),
+            );
+        }
+        // A node of an earlier cluster would call within this time.
+        (self.founding.started_at.elapsed() < 2 * self.election_timeout())
+            .then(|| "word from any earlier cluster".into())
+    }
+
+    async fn found_from_import(&self, member: &LocalMember, nodes: &[&NodeStatus]) -> String {
         let imports = nodes
             .iter()
             .filter_map(|node| Some((node.id, node.import.as_ref()?)));
@@ -26,7 +104,7 @@ impl QuorumState {
         let Some((position, Reverse(founder))) = copies.clone().max() else {
             return "a controller on which `hayase migrate from-kafka` has been run".into();
         };
-        let Some(import) = self.import.as_ref().filter(|_| founder == self.id) else {
+        let Some(import) = self.founding.import.as_ref().filter(|_| founder == self.id) else {
             return format!(
                 "node {}, whose copy of Kafka's metadata is the latest",
                 founder.node
@@ -55,7 +133,7 @@ impl QuorumState {
         if 2 * copies.filter(|(_, id)| voters.contains_key(&id.0)).count() <= voters.len() {
             return "a majority of the voters to have been taken over from Kafka".into();
         }
-        if let Err(error) = found(member, import, voters).await {
+        if let Err(error) = install_import(member, import, voters).await {
             return format!("the cluster's founding ({error})");
         }
         let (epoch, end) = (position.epoch, position.end_offset);
@@ -63,13 +141,17 @@ impl QuorumState {
         "the first election".into()
     }
 
-    pub fn address_for_founding(&self, voter: &NodeStatus) -> String {
+    fn address_for_founding(&self, voter: &NodeStatus) -> String {
         let own = voter.founder.as_ref().map(|(address, _)| address.clone());
         own.or(self.peers.address_of(voter.id)).unwrap_or_default()
     }
 }
 
-async fn found(
+fn is_local(address: IpAddr) -> bool {
+    address.is_loopback() || UdpSocket::bind((address, 0)).is_ok()
+}
+
+async fn install_import(
     member: &LocalMember,
     import: &Import,
     voters: BTreeMap<RaftId, BasicNode>,

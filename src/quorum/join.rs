@@ -1,21 +1,17 @@
-//! How a starting node finds and joins its cluster, or bootstraps a new one.
+//! How a starting node finds and joins its cluster.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, UdpSocket};
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use openraft::BasicNode;
 
 use super::member::LocalMember;
-use super::peers::{address, unexpected};
+use super::peers::{STATUS_TIMEOUT, address, unexpected};
 use super::recover::{exclusion, generation};
 use super::state::QuorumState;
 use super::wire::{NodeStatus, QuorumCall, QuorumReply};
 use crate::protocol::NodeId;
 
-pub const STATUS_TIMEOUT: Duration = Duration::from_millis(500);
 const JOIN_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Why an attempt to join or to register did not succeed.
@@ -50,12 +46,12 @@ impl QuorumState {
         self.check_cluster(&member, &me, &others)?;
         check_recovery(&me, &others)?;
         if me.is_empty && others.iter().all(|other| other.is_empty) {
-            return Err(match unreachable.is_empty() {
-                true => self.bootstrap(&member, &me, &others).await,
-                false => Waiting(format!(
+            return Err(Waiting(match unreachable.is_empty() {
+                true => self.found(&member, &me, &others).await,
+                false => format!(
                     "every voter to answer, since none that does has any metadata ({unreachable})"
-                )),
-            });
+                ),
+            }));
         }
 
         // An empty node must not join nodes that a quorum recovery has excluded.
@@ -112,6 +108,7 @@ impl QuorumState {
             targets.extend((self.peers.bootstrap_servers().into_iter()).map(|at| (at, None)));
         }
         if let Some(import) = self
+            .founding
             .import
             .as_ref()
             .filter(|_| self.peers.cluster().is_empty())
@@ -157,7 +154,7 @@ impl QuorumState {
             .filter(|other| !other.cluster.is_empty() && other.cluster != me.cluster);
         if me.cluster.is_empty() {
             // In any other cluster, every partition folder here would be set aside as a stray.
-            if let Some(import) = &self.import
+            if let Some(import) = &self.founding.import
                 && let Some(other) = foreign.clone().next()
                 && !foreign.clone().any(|it| import.is_of(&it.cluster))
             {
@@ -194,87 +191,6 @@ impl QuorumState {
             ))),
         }
     }
-
-    /// Without a voter list, the bootstrap servers found the cluster, if all of them are controllers with
-    /// the same list. Returns what stands in the way of that.
-    async fn awaited_for_dynamic_founding(
-        &self,
-        me: &NodeStatus,
-        others: &[NodeStatus],
-    ) -> Option<String> {
-        let servers = self.peers.bootstrap_servers();
-        let agrees = |node: &NodeStatus| node.founder.as_ref().is_some_and(|it| it.1 == servers);
-        if self.has_predecessor.load(Relaxed) {
-            return Some(
-                "controller.quorum.bootstrap.servers to name the other nodes of the cluster that \
-                 this address belongs to"
-                    .into(),
-            );
-        }
-        // Behind one address of a load balancer, several nodes could each take themselves for the only one.
-        let mut is_listed = false;
-        for server in &servers {
-            let addresses = tokio::net::lookup_host(server).await.map(Vec::from_iter);
-            is_listed |= addresses.is_ok_and(|all| all.iter().all(|it| is_local(it.ip())));
-        }
-        if !is_listed || others.len() + 1 != servers.len() || !others.iter().chain([me]).all(agrees)
-        {
-            return Some(
-                "the nodes at controller.quorum.bootstrap.servers to found the cluster, for which \
-                 each must be a controller with that same list of their own addresses"
-                    .into(),
-            );
-        }
-        // A node of an earlier cluster would call within this time.
-        (self.started_at.elapsed() < 2 * self.election_timeout())
-            .then(|| "word from any earlier cluster".into())
-    }
-
-    /// Initializes Raft once every listed voter is known to be empty. Only the voter with the
-    /// lowest id does so, so that it happens once.
-    async fn bootstrap(
-        &self,
-        member: &LocalMember,
-        me: &NodeStatus,
-        others: &[NodeStatus],
-    ) -> JoinError {
-        if let Some(other) = others.iter().find(|other| other.listed != me.listed) {
-            return Waiting(format!(
-                "the same controller.quorum.voters on every node: this one lists {:?}, and node {} \
-                 lists {:?}",
-                me.listed, other.id.node, other.listed
-            ));
-        }
-        if others.iter().any(|other| !other.reads_format_2) {
-            return Waiting("all voters of a new cluster to run the same release".into());
-        }
-        let nodes = Vec::from_iter(others.iter().chain([me]));
-        if nodes.iter().any(|node| node.import.is_some()) {
-            return Waiting(self.found_from_import(member, &nodes).await);
-        }
-        if self.config.has_dynamic_quorum()
-            && let Some(awaited) = self.awaited_for_dynamic_founding(me, others).await
-        {
-            return Waiting(awaited);
-        }
-        let is_first = match me.listed.first() {
-            Some(&first) => first == self.id.node.0,
-            None => others.iter().all(|other| other.id.node > self.id.node),
-        };
-        if !is_first {
-            return Waiting("the voter with the lowest id to found the cluster".into());
-        }
-        let voter = |node: &NodeStatus| (node.id, BasicNode::new(self.address_for_founding(node)));
-        let voters = BTreeMap::from_iter(nodes.into_iter().map(voter));
-        match member.raft.initialize(voters).await {
-            Ok(()) => Waiting("the first election".into()),
-            Err(error) => Waiting(format!("the cluster's founding ({error})")),
-        }
-    }
-}
-
-fn is_local(address: IpAddr) -> bool {
-    address.is_loopback() || UdpSocket::bind((address, 0)).is_ok()
 }
 
 /// Refuses to start a node that a quorum recovery of its cluster has excluded.

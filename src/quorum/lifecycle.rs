@@ -10,6 +10,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{error, info, warn};
 
+use super::decisions::{CommandResult, QuorumController};
 use super::error::{ControlError, QuorumStartError};
 use super::forward::COMMAND_TIMEOUT;
 use super::join::JoinError::{self, Refused, Waiting};
@@ -51,9 +52,10 @@ impl WaitLogger {
 
 /// Joins the cluster and registers. Returns the broker epoch, once the image has the registration.
 pub async fn register(
-    quorum: &Arc<QuorumState>,
+    controller: &Arc<QuorumController>,
     request: RegistrationRequest,
 ) -> Result<i64, QuorumStartError> {
+    let quorum = &controller.quorum;
     let mut wait_logger = WaitLogger {
         last_message: String::new(),
         at: Instant::now(),
@@ -62,7 +64,7 @@ pub async fn register(
     let mut unlogged_was_empty = Some(quorum.peers.cluster().is_empty());
     loop {
         match try_to_register(
-            quorum,
+            controller,
             &request,
             &mut duplicate_since,
             &mut unlogged_was_empty,
@@ -90,7 +92,7 @@ fn log_start_kind(quorum: &QuorumState, was_empty: bool) {
         let members = member.metrics().membership_config;
         members.voter_ids().any(|voter| voter == quorum.id)
     };
-    if quorum.import.is_some() {
+    if quorum.founding.import.is_some() {
         info!("node {node} starts with the data that Kafka left in {directory}");
     } else if !was_empty {
         info!("node {node} restarts with the data of cluster {cluster} in {directory}");
@@ -106,11 +108,12 @@ fn log_start_kind(quorum: &QuorumState, was_empty: bool) {
 
 /// `unlogged_was_empty` holds whether the node started empty, until [`log_start_kind`] has been called.
 async fn try_to_register(
-    quorum: &Arc<QuorumState>,
+    controller: &Arc<QuorumController>,
     request: &RegistrationRequest,
     duplicate_since: &mut Option<Instant>,
     unlogged_was_empty: &mut Option<bool>,
 ) -> Result<i64, JoinError> {
+    let quorum = &controller.quorum;
     quorum.join().await?;
     let unreached = || {
         Waiting(match quorum.is_out_of_space.load(Relaxed) {
@@ -137,7 +140,7 @@ async fn try_to_register(
         cluster_id: Some(cluster_id).filter(|id| !id.is_empty()),
         ..request.clone()
     });
-    let answer = quorum
+    let answer = controller
         .forward(&command, Instant::now() + WAIT_LOG_DELAY)
         .await;
     match answer {
@@ -172,6 +175,7 @@ type Callback = Box<dyn FnOnce() + Send>;
 
 pub struct BrokerLifecycle {
     pub quorum: Arc<QuorumState>,
+    pub controller: Arc<QuorumController>,
     pub broker_epoch: i64,
     /// The image that the shards have applied, once the logs are open.
     applied: watch::Sender<Option<Arc<ClusterImage>>>,
@@ -188,9 +192,10 @@ pub struct BrokerLifecycle {
 }
 
 impl BrokerLifecycle {
-    pub fn new(quorum: Arc<QuorumState>, broker_epoch: i64) -> Self {
+    pub fn new(controller: Arc<QuorumController>, broker_epoch: i64) -> Self {
         Self {
-            quorum,
+            quorum: controller.quorum.clone(),
+            controller,
             broker_epoch,
             applied: watch::Sender::new(None),
             last_progress: Mutex::new(Instant::now()),
@@ -233,7 +238,7 @@ impl BrokerLifecycle {
         act();
     }
 
-    async fn heartbeat(&self, max_wait: Duration) -> super::decisions::CommandResult {
+    async fn heartbeat(&self, max_wait: Duration) -> CommandResult {
         let applied = self.applied.borrow().as_ref().map(|image| image.version());
         let command = Command::Heartbeat {
             node: self.quorum.id.node,
@@ -242,7 +247,7 @@ impl BrokerLifecycle {
             wants_shutdown: self.quorum.is_shutting_down.load(Relaxed),
         };
         let (deadline, sent_ms) = (Instant::now() + max_wait, steady_ms());
-        let answer = self.quorum.forward(&command, deadline).await;
+        let answer = self.controller.forward(&command, deadline).await;
         if matches!(answer, Ok((Outcome::Heartbeat { .. }, version)) if Some(version) <= applied) {
             self.confirmed_ms.fetch_max(sent_ms, Relaxed);
         }

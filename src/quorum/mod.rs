@@ -1,22 +1,23 @@
 //! The Raft group that keeps the metadata, on a thread of its own.
 //!
 //! [`Control`] is the only handle that the rest of the broker uses. The thread's tasks share one
-//! `QuorumState`, and each module adds the methods for its job:
+//! `QuorumState`, which is this node as a member of Raft. `QuorumController` builds on it, and
+//! `BrokerLifecycle` on both.
 //!
 //! | Modules | Job |
 //! |---|---|
 //! | `control`, `state` | Starting and stopping the thread, and the shared state |
-//! | `join`, `lifecycle`, `forward` | Every node: finding the cluster, registration, heartbeats, commands |
+//! | `join`, `founding`, `lifecycle`, `forward` | Every node: finding or founding the cluster, registration, heartbeats, commands |
 //! | `clock_sampling`, `clock_file` | Every node: feeding and storing the trusted time |
 //! | `stall` | Every node: being fenced while its disk hangs |
-//! | `decisions`, `active_controller` | The Raft leader: running the controller |
-//! | `membership`, `description` | The Raft leader: voters, learners and leadership transfer |
+//! | `leader`, `description` | The Raft leader: its lease, learners and leadership transfer |
+//! | `decisions`, `active_controller`, `membership` | The Raft leader: running the controller, and choosing the voters |
 //! | `wire`, `channel`, `peers`, `network`, `server` | Messages between nodes, and who may send them |
 //! | `relay` | Kafka's tools on the controller listener |
 //! | `member`, `store`, `format`, `journal` | openraft, its log and state machine, and their file |
 //! | `state_file`, `journal_check` | Refusing an outdated journal |
 //! | `recover` | Continuing after the quorum is lost |
-//! | `import`, `founding`, `stored` | Taking the metadata over from Kafka, and reading it to hand it back |
+//! | `import`, `stored` | Taking the metadata over from Kafka, and reading it to hand it back |
 
 mod active_controller;
 mod channel;
@@ -35,6 +36,7 @@ mod import;
 mod join;
 mod journal;
 mod journal_check;
+mod leader;
 mod lifecycle;
 mod lock;
 mod member;

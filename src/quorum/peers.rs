@@ -24,6 +24,7 @@ use crate::config::BrokerConfig;
 use crate::metadata::record::Recovered;
 use crate::security::Listener;
 
+pub const STATUS_TIMEOUT: Duration = Duration::from_millis(500);
 const MAX_IDLE_PER_PEER: usize = 8;
 /// TCP would wait a second, and then ever longer, to retransmit a lost SYN.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);

@@ -15,10 +15,12 @@ use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use super::channel::{self, Accepted, Channel, IDLE_TIMEOUT, within};
+use super::decisions::QuorumController;
 use super::format::JournalEvent;
 use super::journal::{JournalFrame, RESERVE_BYTES};
 use super::member::{LocalMember, VOTE_RESERVE_BYTES};
 use super::recover::generation;
+use super::relay::Relay;
 use super::state::QuorumState;
 use super::store::Snapshot;
 use super::types::RaftTypes;
@@ -34,7 +36,7 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// An upper bound on what the journal adds to an entry's body.
 const FRAMING_BYTES: usize = 64;
 
-pub async fn serve(quorum: Arc<QuorumState>, listener: TcpListener) {
+pub async fn serve(controller: Arc<QuorumController>, relay: Arc<Relay>, listener: TcpListener) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     let mut unauthenticated = VecDeque::<oneshot::Sender<()>>::new();
     while let Ok(slot) = slots.clone().acquire_owned().await {
@@ -46,9 +48,9 @@ pub async fn serve(quorum: Arc<QuorumState>, listener: TcpListener) {
         unauthenticated.retain(|waiting| !waiting.is_closed());
         unauthenticated.push_front(close);
         unauthenticated.truncate(MAX_UNAUTHENTICATED);
-        let quorum = quorum.clone();
+        let (controller, relay) = (controller.clone(), relay.clone());
         tokio::spawn(async move {
-            let _slot = slot;
+            let (_slot, quorum) = (slot, &controller.quorum);
             let accepted = tokio::select! {
                 biased;
                 accepted = channel::accept(stream, &quorum.peers.security) => accepted,
@@ -57,11 +59,11 @@ pub async fn serve(quorum: Arc<QuorumState>, listener: TcpListener) {
             match accepted {
                 // The connecting node logs a connection that ends.
                 Ok(Accepted::Node(channel, ends_at)) => {
-                    drop(serve_connection(&quorum, channel, peer, ends_at).await)
+                    drop(serve_connection(&controller, channel, peer, ends_at).await)
                 }
                 Ok(Accepted::KafkaClient(channel, certificate)) => {
                     let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-                    _ = quorum.relay.pass_on(channel, peer, certificate).await;
+                    _ = relay.pass_on(channel, peer, certificate).await;
                 }
                 Err(error)
                     if error.kind() == ErrorKind::InvalidData && quorum.may_log_refusal() =>
@@ -76,11 +78,12 @@ pub async fn serve(quorum: Arc<QuorumState>, listener: TcpListener) {
 }
 
 async fn serve_connection(
-    quorum: &Arc<QuorumState>,
+    controller: &Arc<QuorumController>,
     mut stream: Channel,
     peer: SocketAddr,
     token_ends_at: Option<Instant>,
 ) -> io::Result<()> {
+    let quorum = &controller.quorum;
     // A lone broker only tells a node that it is one.
     let max_bytes = match quorum.config.is_alone() {
         true => MAX_HELLO_BYTES,
@@ -93,7 +96,7 @@ async fn serve_connection(
         let goes_on = read.is_ok() && !has_expired;
         let reply = match read {
             Ok(_) if has_expired => Err("the connection's token has expired".into()),
-            Ok((request, attached)) => answer(quorum, request, attached).await,
+            Ok((request, attached)) => answer(controller, request, attached).await,
             Err(error) if error.kind() == ErrorKind::InvalidData => {
                 if quorum.may_log_refusal() {
                     warn!("closing the controller connection from {peer}: {error}");
@@ -119,10 +122,11 @@ fn text(error: impl Display) -> String {
 }
 
 async fn answer(
-    quorum: &Arc<QuorumState>,
+    controller: &Arc<QuorumController>,
     request: QuorumRequest,
     attached: Vec<JournalFrame>,
 ) -> Result<QuorumReply, String> {
+    let quorum = &controller.quorum;
     #[cfg(test)]
     quorum.peers.check_connected()?;
     if quorum.config.is_alone() {
@@ -130,7 +134,10 @@ async fn answer(
     }
     let (me, from, ours) = (quorum.id, request.from, quorum.peers.cluster());
     let theirs = &request.cluster;
-    quorum.has_predecessor.fetch_or(!theirs.is_empty(), Relaxed);
+    quorum
+        .founding
+        .has_predecessor
+        .fetch_or(!theirs.is_empty(), Relaxed);
     let is_foreign = !ours.is_empty() && !theirs.is_empty() && ours != *theirs;
     if is_foreign && !matches!(request.call, QuorumCall::Hello) {
         let reason = format!(
@@ -164,7 +171,11 @@ async fn answer(
     if request.to != Some(me) && !matches!(request.call, QuorumCall::Hello) {
         return Err(format!("the node at this address is now {me}"));
     }
-    let note_call = || _ = (quorum.was_called).fetch_or(!is_foreign && from != me, Relaxed);
+    let note_call = || {
+        if !is_foreign && from != me {
+            controller.note_call();
+        }
+    };
     note_call();
     let member = quorum.member()?;
     let raft = &member.raft;
@@ -189,7 +200,7 @@ async fn answer(
             timeout_ms,
         } => {
             let max_wait = Duration::from_millis(timeout_ms).min(IDLE_TIMEOUT);
-            let decided = quorum.decide(&command, Instant::now() + max_wait).await;
+            let decided = controller.decide(&command, Instant::now() + max_wait).await;
             // A node sends no further heartbeat while one waits here, which is no sign of a blocked link.
             note_call();
             match decided {
@@ -202,7 +213,7 @@ async fn answer(
         }
         QuorumCall::Describe => QuorumReply::Described(quorum.description()?),
         QuorumCall::ChangeVoter(change) => QuorumReply::Decided {
-            outcome: (quorum.change_voter(change).await?)
+            outcome: (controller.change_voter(change).await?)
                 .map_or_else(Outcome::Refused, |()| Outcome::Done),
             version: quorum.image().version().0,
         },

@@ -7,23 +7,21 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use openraft::async_runtime::watch::WatchReceiver;
-use tokio::sync::{Notify, watch};
-use tokio::time::sleep;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::active_controller::ActiveController;
 use super::clock_file::ClockFile;
 use super::import::Import;
 use super::lock::lock;
 use super::member::LocalMember;
 use super::peers::QuorumPeers;
-use super::relay::Relay;
 use super::types::RaftId;
 use super::wire::NodeStatus;
 use crate::clock::Clock;
 use crate::config::BrokerConfig;
 use crate::log_throttle::LogThrottle;
-use crate::metadata::ClusterImage;
+use crate::metadata::{ClusterImage, ImageVersion};
 use crate::protocol::NodeId;
 use crate::security::Listener;
 use crate::storage::DataDir;
@@ -52,27 +50,23 @@ pub struct QuorumState {
     pub leader: watch::Sender<Option<RaftId>>,
     /// The last other node to lead, until this one takes over from it.
     pub predecessor: Mutex<Option<NodeId>>,
-    /// Held from a decision until its records are applied or known to be lost.
-    pub active_controller: Arc<tokio::sync::Mutex<ActiveController>>,
-    /// Notified after each decision, which may have given the controller a deadline.
-    pub decided: Notify,
     /// Whether the leader's last entries were refused because the disk is full.
     pub is_out_of_space: AtomicBool,
     pub is_shutting_down: AtomicBool,
-    /// Set by each request from another node, and cleared by the active controller's timer.
-    pub was_called: AtomicBool,
     pub disk: watch::Sender<DiskState>,
     /// Whether this broker is asking to be fenced because its disk hangs.
     pub is_self_fenced: AtomicBool,
-    /// Held by whoever changes the voters.
-    pub changing_voters: tokio::sync::Mutex<()>,
+    pub founding: Founding,
+    refusals: LogThrottle,
+}
+
+/// What a node without metadata knows of the cluster that it may found.
+pub struct Founding {
     pub started_at: Instant,
     /// Whether a node of some cluster has called this address. If so, this node founds none.
     pub has_predecessor: AtomicBool,
-    pub relay: Relay,
     /// What this process found of a take-over from Kafka.
     pub import: Option<Import>,
-    refusals: LogThrottle,
 }
 
 impl QuorumState {
@@ -99,18 +93,15 @@ impl QuorumState {
             images: watch::Sender::new(Arc::new(ClusterImage::empty(config.clone()))),
             leader: watch::Sender::new(None),
             predecessor: Mutex::default(),
-            active_controller: Arc::default(),
-            decided: Notify::new(),
             is_out_of_space: AtomicBool::new(false),
             is_shutting_down: AtomicBool::new(false),
-            was_called: AtomicBool::new(false),
             disk: watch::Sender::default(),
             is_self_fenced: AtomicBool::new(false),
-            changing_voters: Default::default(),
-            started_at: Instant::now(),
-            has_predecessor: AtomicBool::new(false),
-            relay: Relay::default(),
-            import,
+            founding: Founding {
+                started_at: Instant::now(),
+                has_predecessor: AtomicBool::new(false),
+                import,
+            },
             refusals: LogThrottle::new(),
             config,
         }
@@ -131,6 +122,13 @@ impl QuorumState {
 
     pub fn image(&self) -> Arc<ClusterImage> {
         self.images.borrow().clone()
+    }
+
+    /// False if the image does not reach `version` in time.
+    pub async fn catch_up(&self, version: ImageVersion, max_wait: Duration) -> bool {
+        let mut images = self.images.subscribe();
+        let caught_up = images.wait_for(|image| image.version() >= version);
+        timeout(max_wait, caught_up).await.is_ok()
     }
 
     pub fn session_timeout(&self) -> Duration {
@@ -178,7 +176,7 @@ impl QuorumState {
             reads_format_2: true,
             founder: (self.config.has_dynamic_quorum() && self.config.has_role("controller"))
                 .then(|| (self.address.clone(), self.peers.bootstrap_servers())),
-            import: (self.import.as_ref().filter(|_| is_empty)).map(Import::status),
+            import: (self.founding.import.as_ref().filter(|_| is_empty)).map(Import::status),
         }
     }
 
