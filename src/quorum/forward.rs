@@ -15,7 +15,9 @@ use super::error::ControlError::{self, NoController, NotWritten, Unknown};
 use super::peers::{CallError, unexpected};
 use super::types::RaftId;
 use super::wire::{QuorumCall, QuorumReply, VoterChange};
+use crate::log_throttle::warn_throttled;
 use crate::metadata::{Command, ImageVersion, Outcome, Refusal};
+use crate::protocol::ErrorCode;
 
 /// Long enough for an election or two.
 pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(4);
@@ -115,10 +117,14 @@ impl QuorumController {
             .iter()
             .all(|(id, _)| id.node != self.quorum.id.node)
         {
-            _ = (self
+            let added = self
                 .clone()
-                .request_voter_change(VoterChange::Add(self.quorum.id)))
-            .await;
+                .request_voter_change(VoterChange::Add(self.quorum.id));
+            if let Ok(Err(refusal)) = added.await
+                && refusal.code == ErrorCode::InvalidRequest
+            {
+                warn_throttled!("this node cannot become a voter yet: {}", refusal.message);
+            }
             sleep(4 * RETRY_DELAY).await;
         }
     }

@@ -12,6 +12,7 @@ use tracing::info;
 
 use super::import::Import;
 use super::member::LocalMember;
+use super::peers::STATUS_TIMEOUT;
 use super::state::QuorumState;
 use super::types::RaftId;
 use super::wire::NodeStatus;
@@ -75,13 +76,9 @@ impl QuorumState {
                     .into(),
             );
         }
-        // Behind one address of a load balancer, several nodes could each take themselves for the only one.
-        let mut is_listed = false;
-        for server in &servers {
-            let addresses = tokio::net::lookup_host(server).await.map(Vec::from_iter);
-            is_listed |= addresses.is_ok_and(|all| all.iter().all(|it| is_local(it.ip())));
-        }
-        if !is_listed || others.len() + 1 != servers.len() || !others.iter().chain([me]).all(agrees)
+        if !self.is_bootstrap_server().await
+            || others.len() + 1 != servers.len()
+            || !others.iter().chain([me]).all(agrees)
         {
             return Some(
                 "the nodes at controller.quorum.bootstrap.servers to found the cluster, for which \
@@ -92,6 +89,28 @@ impl QuorumState {
         // A node of an earlier cluster would call within this time.
         (self.founding.started_at.elapsed() < 2 * self.election_timeout())
             .then(|| "word from any earlier cluster".into())
+    }
+
+    /// Behind one address of a load balancer, several nodes could each take themselves for the only
+    /// bootstrap server. So all addresses of an entry must be this machine's.
+    async fn is_bootstrap_server(&self) -> bool {
+        for server in self.peers.bootstrap_servers() {
+            let addresses = tokio::net::lookup_host(server).await.map(Vec::from_iter);
+            if addresses.is_ok_and(|all| all.iter().all(|it| is_local(it.ip()))) {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Whether this node would found another cluster if it started on an empty disk while all other
+    /// nodes are down. Nothing would tell it that its cluster exists.
+    pub async fn would_found_alone(&self) -> bool {
+        let [only] = &self.peers.bootstrap_servers()[..] else {
+            return false;
+        };
+        let status = self.peers.fetch_status(only.clone(), STATUS_TIMEOUT).await;
+        status.is_ok_and(|it| it.process_id == self.process_id) && self.is_bootstrap_server().await
     }
 
     async fn found_from_import(&self, member: &LocalMember, nodes: &[&NodeStatus]) -> String {

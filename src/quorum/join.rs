@@ -186,7 +186,8 @@ impl QuorumState {
             None => Ok(()),
             Some(other) => Err(Refused(format!(
                 "its data directory belongs to another cluster, {}, while node {} is in cluster \
-                 {}; correct controller.quorum.voters, or start with an empty data directory",
+                 {}. If that node has lost its disk, keep this directory for `hayase cluster recover`. \
+                 Otherwise correct controller.quorum.voters, or start with an empty data directory",
                 me.cluster, other.id.node, other.cluster
             ))),
         }

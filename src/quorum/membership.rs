@@ -52,6 +52,7 @@ impl QuorumController {
                 .is_some_and(|it| it.founder.is_some()),
             VoterChange::Remove(_) => true,
         };
+        let would_found_alone = self.quorum.would_found_alone().await;
         let (code, problem) = match change {
             _ if !self.quorum.config.has_dynamic_quorum() => (
                 ErrorCode::UnsupportedVersion,
@@ -76,6 +77,12 @@ impl QuorumController {
             _ if !is_controller => (
                 ErrorCode::InvalidRequest,
                 "That node needs the role controller, and controller.quorum.bootstrap.servers.",
+            ),
+            VoterChange::Add(_) if would_found_alone => (
+                ErrorCode::InvalidRequest,
+                "The controller is its own only bootstrap server, so after losing its disk it could \
+                 found a second, empty cluster. First restart it with all intended voters in \
+                 controller.quorum.bootstrap.servers.",
             ),
             VoterChange::Remove(id) if voters().all(|voter| voter.id != id) => (
                 ErrorCode::VoterNotFound,

@@ -44,6 +44,10 @@ def test_a_controller_is_added_and_removed(nodes, tmp_path):
         listed = json.loads(re.search(r"CurrentVoters:\s+(.*)", status)[1])
         return {voter["id"]: voter["directoryId"] for voter in listed}
 
+    # A controller that is its own only bootstrap server accepts no second voter.
+    nodes[1].stop()
+    nodes[1].settings["controller.quorum.bootstrap.servers"] += f",{nodes[2].address}"
+    nodes[1].start()
     file, settings = tmp_path / "controller.properties", nodes[2].settings
     lines = [f"{key}={value}\n" for key, value in settings.items()]
     file.write_text("".join([*lines, f"log.dirs={nodes[2].data}\n"]))

@@ -152,6 +152,15 @@ fn voters_are_added_and_removed_on_request() {
         .node_mut(joining)
         .set("controller.quorum.auto.join.enable", true);
     cluster.start_all();
+    // On an empty disk it would take itself for a new cluster, while the other voters have this one.
+    cluster
+        .node(joining)
+        .wait_for_log("is its own only bootstrap server");
+    wait_for_members(&cluster, &[1], &[2, asked, joining]);
+    cluster.stop(1);
+    let all = [1, asked, joining].map(|id| cluster.node(id).address().to_string());
+    cluster.node_mut(1).set(SERVERS, all.join(","));
+    cluster.start_all();
     wait_for_members(&cluster, &[1, joining], &[2, asked]);
 
     let directory = directory_of(&cluster, asked);
