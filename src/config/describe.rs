@@ -2,8 +2,9 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
+use std::sync::LazyLock;
 
-use super::layers::{ConfigSource, ConfigSynonym, Layers, Overrides, safe_fallback};
+use super::layers::{ConfigSource, ConfigSynonym, Layers, Overrides};
 use super::resolved::ResolvedPlaceholders;
 use super::setting::{Setting, SettingKey, ValueType};
 use super::{group, rows, security_keys};
@@ -12,7 +13,7 @@ use super::{group, rows, security_keys};
 #[derive(Clone, Debug)]
 pub struct ConfigDescription {
     pub name: Cow<'static, str>,
-    pub value: Option<String>,
+    pub value: Option<Cow<'static, str>>,
     pub source: ConfigSource,
     pub read_only: bool,
     pub kind: ValueType,
@@ -26,7 +27,7 @@ impl ConfigDescription {
     fn new(
         name: impl Into<Cow<'static, str>>,
         setting: &Setting,
-        value: Option<String>,
+        value: Option<Cow<'static, str>>,
         synonyms: Vec<ConfigSynonym>,
     ) -> Option<Self> {
         let source = synonyms
@@ -50,7 +51,7 @@ impl ConfigDescription {
     pub fn of_logger(name: &'static str, level: &str) -> Self {
         Self {
             name: name.into(),
-            value: Some(level.to_owned()),
+            value: Some(level.to_owned().into()),
             source: ConfigSource::Logger,
             read_only: false,
             kind: ValueType::Text,
@@ -62,7 +63,7 @@ impl ConfigDescription {
     /// Marks the setting as sensitive, and drops its values.
     fn conceal(&mut self) {
         (self.kind, self.value) = (ValueType::Password, None);
-        (self.synonyms.iter_mut()).for_each(|given| given.value.clear());
+        (self.synonyms.iter_mut()).for_each(|given| given.value = Cow::default());
     }
 }
 
@@ -72,10 +73,13 @@ impl Layers<'_> {
         by_name(rows::of_topics().filter_map(|(name, setting)| {
             // Kafka lists only the first of the broker's keys, even when another gave the value.
             let keys = Vec::from_iter(setting.keys().take(1));
-            let own = self.on_topic(name, setting.key.kind, safe_fallback(setting));
             let inherited = self.given(setting, &keys).map(|(_, given)| given);
-            let synonyms = own.into_iter().chain(inherited).collect();
-            ConfigDescription::new(name, setting, Some(self.value(setting)), synonyms)
+            let synonyms = self
+                .on_topic(setting)
+                .into_iter()
+                .chain(inherited)
+                .collect();
+            ConfigDescription::new(name, setting, Some(self.value(setting).into()), synonyms)
         }))
     }
 
@@ -85,36 +89,48 @@ impl Layers<'_> {
             let name = setting.key.name;
             let own = overrides.get(name).map(|value| ConfigSynonym {
                 name: name.into(),
-                value: value.clone(),
+                value: value.clone().into(),
                 source: ConfigSource::Group,
             });
             let mut synonyms = Vec::from_iter(own);
             if let Some((of_broker, key)) = rows::find(&format!("group.{name}")) {
                 synonyms.extend(self.given(of_broker, &[key]).map(|(_, given)| given));
             }
-            let value = synonyms.first().map(|given| &*given.value);
-            let value = value.or(setting.key.default).map(str::to_owned);
+            let value = synonyms.first().map(|given| given.value.clone());
+            let value = value.or(setting.key.default.map(Cow::Borrowed));
             ConfigDescription::new(name, setting, value, synonyms)
         }))
     }
 
     /// Every key of a broker, sorted by name. Each has the value in effect, whichever synonym gave it.
     pub fn describe_broker(&self) -> Vec<ConfigDescription> {
-        let describe = |setting: &Setting, key: &SettingKey| {
+        /// In order, each with whether it is read-only. Consoles ask for all of them every few seconds.
+        static KEYS: LazyLock<Vec<(&Setting, &SettingKey, bool)>> = LazyLock::new(|| {
+            let keys = rows::all().flat_map(|it| {
+                it.keys()
+                    .map(move |key| (it, key, !rows::is_dynamic(it, key)))
+            });
+            let mut keys = Vec::from_iter(keys);
+            keys.sort_by_key(|(_, key, _)| key.name);
+            keys
+        });
+        let describe = |&(setting, key, read_only): &(&Setting, &SettingKey, bool)| {
             let synonyms = Vec::from_iter(self.given(setting, &[key]).map(|(_, given)| given));
             let value = match setting.synonyms {
                 [] => synonyms.first().map(|given| given.value.clone()),
-                _ => Some(key.unscaled(self.value(setting))),
+                _ => Some(key.unscaled(self.value(setting)).into()),
             };
             Some(ConfigDescription {
-                read_only: !rows::is_dynamic(setting, key),
+                read_only,
                 kind: key.kind,
                 ..ConfigDescription::new(key.name, setting, value, synonyms)?
             })
         };
-        let keys = rows::all().flat_map(|setting| setting.keys().map(move |key| (setting, key)));
-        let plain = keys.filter_map(|(setting, key)| describe(setting, key));
-        by_name(plain.chain(self.describe_listeners()))
+        by_name(
+            KEYS.iter()
+                .filter_map(describe)
+                .chain(self.describe_listeners()),
+        )
     }
 
     /// The keys that are set for one listener.
@@ -130,7 +146,7 @@ impl Layers<'_> {
             let synonyms = Vec::from_iter(sources.iter().filter_map(|(source, given)| {
                 Some(ConfigSynonym {
                     name: name.clone().into(),
-                    value: given.get(name)?.clone(),
+                    value: given.get(name)?.clone().into(),
                     source: *source,
                 })
             }));
@@ -173,6 +189,7 @@ impl ResolvedPlaceholders {
 
 fn by_name(descriptions: impl Iterator<Item = ConfigDescription>) -> Vec<ConfigDescription> {
     let mut descriptions: Vec<_> = descriptions.collect();
-    descriptions.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+    // This sort takes one pass over what is in order already.
+    descriptions.sort_by(|a, b| a.name.cmp(&b.name));
     descriptions
 }

@@ -35,7 +35,7 @@ pub struct Layers<'a> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConfigSynonym {
     pub name: Cow<'static, str>,
-    pub value: String,
+    pub value: Cow<'static, str>,
     pub source: ConfigSource,
 }
 
@@ -63,12 +63,12 @@ impl Layers<'_> {
             (ConfigSource::StartUp, Some(self.start_up)),
             (ConfigSource::Default, None),
         ];
-        let safe_fallback = safe_fallback(setting);
+
         sources.into_iter().flat_map(move |(source, overrides)| {
             keys.iter().filter_map(move |&key| {
                 let value = match overrides {
-                    Some(overrides) => read(key.kind, overrides.get(key.name)?, safe_fallback)?,
-                    None => key.default?.to_owned(),
+                    Some(overrides) => read(key.kind, overrides.get(key.name)?, setting)?,
+                    None => key.default?.into(),
                 };
                 Some((
                     key,
@@ -82,13 +82,9 @@ impl Layers<'_> {
         })
     }
 
-    pub(super) fn on_topic(
-        &self,
-        name: &'static str,
-        kind: ValueType,
-        safe_fallback: Option<&str>,
-    ) -> Option<ConfigSynonym> {
-        let value = read(kind, self.topic.get(name)?, safe_fallback)?;
+    pub(super) fn on_topic(&self, setting: &Setting) -> Option<ConfigSynonym> {
+        let name = setting.topic_key?;
+        let value = read(setting.key.kind, self.topic.get(name)?, setting)?;
         Some(ConfigSynonym {
             name: name.into(),
             value,
@@ -98,11 +94,8 @@ impl Layers<'_> {
 
     /// The value in effect, in the setting's own unit; empty if there is none.
     pub(super) fn value(&self, setting: &Setting) -> String {
-        let on_topic = setting
-            .topic_key
-            .and_then(|name| self.on_topic(name, setting.key.kind, safe_fallback(setting)));
-        if let Some(given) = on_topic {
-            return given.value;
+        if let Some(given) = self.on_topic(setting) {
+            return given.value.into();
         }
         let keys: Vec<_> = setting.keys().collect();
         let strongest = self.given(setting, &keys).next();
@@ -113,14 +106,14 @@ impl Layers<'_> {
 
 /// A stored value that this release does not allow is replaced by `safe_fallback`, or ignored if there
 /// is none.
-fn read(kind: ValueType, stored: &str, safe_fallback: Option<&str>) -> Option<String> {
-    let checked = kind.check(stored).ok();
-    checked.or_else(|| safe_fallback.map(str::to_owned))
+fn read(kind: ValueType, stored: &str, setting: &Setting) -> Option<Cow<'static, str>> {
+    let checked = kind.check(stored).ok().map(Cow::Owned);
+    checked.or_else(|| safe_fallback(setting).map(Cow::Borrowed))
 }
 
 /// The value of this setting that loses no record. Falling back to an inherited value could delete
 /// what the unreadable value was meant to keep.
-pub(super) fn safe_fallback(setting: &Setting) -> Option<&'static str> {
+fn safe_fallback(setting: &Setting) -> Option<&'static str> {
     match setting.topic_key.unwrap_or(setting.key.name) {
         "cleanup.policy" => Some(""),
         "retention.ms" | "retention.bytes" => Some("-1"),

@@ -42,7 +42,12 @@ impl ClusterImage {
         let mut settings = layers.describe_topic();
         let min_isr = configured_min_isr(overrides).or(self.broker_min_isr);
         for setting in settings.iter_mut().filter(|it| it.name == MIN_ISR_KEY) {
-            setting.value = Some(min_isr.unwrap_or(default_min_isr(factor)).to_string());
+            setting.value = Some(
+                min_isr
+                    .unwrap_or(default_min_isr(factor))
+                    .to_string()
+                    .into(),
+            );
         }
         settings
     }
@@ -66,7 +71,7 @@ impl ClusterImage {
                 (name, None) if name.ends_with(".replication.factor") => self.default_factor(),
                 _ => continue,
             };
-            setting.value = Some(number.to_string());
+            setting.value = Some(number.to_string().into());
         }
         local.resolved.conceal(settings)
     }

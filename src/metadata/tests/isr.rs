@@ -123,7 +123,7 @@ fn the_minimum_is_two_from_three_replicas_on_and_never_above_the_replicas() {
         let shown = shown
             .into_iter()
             .find(|it| it.name == "min.insync.replicas");
-        assert_eq!(shown.unwrap().value, Some(usual.to_string()));
+        assert_eq!(shown.unwrap().value, Some(usual.to_string().into()));
         cluster.set_min_isr("3");
         assert_eq!(cluster.min_isr(), when_three);
     }

@@ -7,7 +7,7 @@ use kafka_protocol::messages::create_topics_response::{
 use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
 
 use super::RequestContext;
-use super::admin::{self, Charge, from_wire, string};
+use super::admin::{self, Charge, from_wire};
 use crate::config::{BrokerConfig, RESTORE_FROM_KEY};
 use crate::metadata::{ClusterImage, Command, NewTopic, Refusal, TopicSummary};
 use crate::protocol::ErrorCode;
@@ -125,8 +125,8 @@ fn configs(image: &ClusterImage, topic: &TopicSummary) -> Vec<CreatableTopicConf
     let settings = image.describe_topic(&topic.name, &topic.overrides, topic.replication_factor);
     let configs = settings.into_iter().map(|setting| {
         CreatableTopicConfigs::default()
-            .with_name(admin::config_name(setting.name))
-            .with_value(setting.value.map(string))
+            .with_name(admin::config_text(setting.name))
+            .with_value(setting.value.map(admin::config_text))
             .with_config_source(setting.source as i8)
     });
     configs.collect()

@@ -10,7 +10,7 @@ use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 use kafka_protocol::protocol::StrBytes;
 
 use super::RequestContext;
-use super::admin::{self, ConfigResource, config_name, string};
+use super::admin::{self, ConfigResource, config_text};
 use crate::config::{ConfigDescription, MAX_CONNECTIONS, ValueType};
 use crate::metadata::{ClusterImage, Refusal, Resource};
 use crate::security::acl::Operation;
@@ -92,7 +92,7 @@ fn describe_broker(cx: &RequestContext, image: &ClusterImage) -> Vec<ConfigDescr
             "memory.budget.bytes" => node.budget.total_bytes,
             _ => continue,
         };
-        setting.value = Some(chosen.to_string());
+        setting.value = Some(chosen.to_string().into());
     }
     settings
 }
@@ -114,8 +114,8 @@ fn to_wire(
         .filter(|_| request.include_synonyms)
         .map(|given| {
             DescribeConfigsSynonym::default()
-                .with_name(config_name(given.name))
-                .with_value((!is_secret).then(|| string(given.value)))
+                .with_name(config_text(given.name))
+                .with_value((!is_secret).then(|| config_text(given.value)))
                 .with_source(given.source as i8)
         });
     let config_type = match setting.kind {
@@ -138,8 +138,8 @@ fn to_wire(
         ValueType::Password => 9,
     };
     DescribeConfigsResourceResult::default()
-        .with_name(config_name(setting.name))
-        .with_value(setting.value.map(string))
+        .with_name(config_text(setting.name))
+        .with_value(setting.value.map(config_text))
         .with_read_only(setting.read_only)
         .with_is_sensitive(is_secret)
         .with_config_source(setting.source as i8)

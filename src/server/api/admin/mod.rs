@@ -29,10 +29,10 @@ pub(super) fn string(text: impl Into<String>) -> StrBytes {
     StrBytes::from_string(text.into())
 }
 
-pub(super) fn config_name(name: Cow<'static, str>) -> StrBytes {
-    match name {
-        Cow::Borrowed(name) => StrBytes::from_static_str(name),
-        Cow::Owned(name) => string(name),
+pub(super) fn config_text(text: Cow<'static, str>) -> StrBytes {
+    match text {
+        Cow::Borrowed(text) => StrBytes::from_static_str(text),
+        Cow::Owned(text) => string(text),
     }
 }
 
