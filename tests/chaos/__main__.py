@@ -9,12 +9,14 @@ The faults are shared between these runs, each on a new cluster:
   tiered         a topic that is mostly in an S3 server, which also fails
   transactions   exactly-once copiers, which are also killed, frozen and have requests delayed
   queue          the workers of a share group, which are also killed and frozen
+  everything     all of the last five on one cluster, with compaction, shard balancing and logins
 """
 
 import argparse
 import contextlib
 import functools
 import itertools
+import math
 import multiprocessing
 import os
 import random
@@ -32,19 +34,25 @@ from tiering.store import weed
 
 from . import faults
 from .disks import DISK_FAULTS, SHARED_FAULTS, DiskWriters
+from .everything import EVERY_FAULT, OPENING, Everything, IdleEverything
 from .faults import Fault
 from .load import INTERVAL_MS, java_driver
 from .machine import make_switch
 from .pipeline import CLIENT_FAULTS, CarelessPipeline, Pipeline
 from .rebalancing import REBALANCING_FAULTS, RebalancedWriters
 from .stage import Options, Stage
-from .tiered import STORE_FAULTS, TIERED_FAULTS, TieredWriters
+from .tiered import TIERED_FAULTS, TieredWriters
 from .workers import JAVA_WORKER, WORKER_FAULTS, CarelessQueue, Queue
 from .writers import UnsyncedWriters, Writers
 
 # The slowest comes first.
-RUNS = ["transactions", "queue", "tiered", "disks", "rebalancing", "defaults", "unsynced", "grown"]
+RUNS = ["everything", "transactions", "queue", "tiered", "disks", "rebalancing"]
+RUNS += ["defaults", "unsynced", "grown"]
+# Its logs only grow, and every copy and check of them gets slower.
+FAULTS_PER_CLUSTER_OF_EVERYTHING = 50
 STAGES: dict[str, type[Stage]] = {
+    "everything": Everything,
+    "idle-everything": IdleEverything,
     "transactions": Pipeline,
     "queue": Queue,
     "disks": DiskWriters,
@@ -59,6 +67,7 @@ PROOFS: list[tuple[str, Fault, set[str]]] = [
     ("unsynced", faults.cut_all_power, {"lost"}),
     ("careless", faults.kill_leader, {"duplicated", "lost", "hanging", "unstable"}),
     ("careless-queue", faults.kill_leader, {"abandoned", "revived", "held twice"}),
+    ("idle-everything", faults.pause, {"no compaction", "no connection move", "no rebalancing"}),
 ]
 
 
@@ -73,8 +82,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--interval", type=int, default=INTERVAL_MS, metavar="MS", help="between a client's sends")
     cores = len(os.sched_getaffinity(0))
     add("--jobs", type=int, default=cores, metavar="N", help="runs at a time (default: one a core)")
-    every_fault = faults.BROKER_FAULTS + CLIENT_FAULTS + WORKER_FAULTS + DISK_FAULTS
-    kinds = [fault.__name__ for fault in every_fault + REBALANCING_FAULTS + STORE_FAULTS]
+    kinds = [fault.__name__ for fault in EVERY_FAULT]
     add("--only", choices=kinds, action="append", metavar="FAULT", help=", ".join(kinds))
     add(
         "--prove-checker",
@@ -105,15 +113,23 @@ def plan(arguments: argparse.Namespace) -> Iterator[tuple[str, list[Fault]]]:
     kinds["disks"] = wanted(DISK_FAULTS + SHARED_FAULTS)
     kinds["rebalancing"] = wanted(REBALANCING_FAULTS)
     kinds["tiered"] = wanted(TIERED_FAULTS)
-    own_decks = {name: deck(kinds[name]) for name in ("disks", "rebalancing", "tiered")}
+    kinds["everything"] = wanted(EVERY_FAULT)
+    own_decks = {it: deck(kinds[it]) for it in ("disks", "rebalancing", "tiered", "everything")}
     for_workers = wanted(WORKER_FAULTS)
     kinds["queue"], worker_deck = for_brokers + for_workers, deck(for_workers)
     runs = arguments.run or [name for name in RUNS if kinds.get(name, for_brokers)]
     for index, name in enumerate(runs[: arguments.faults]):
         if not kinds.get(name, for_brokers):
             raise Failure(f"the run `{name}` has none of these faults")
+        count = len(range(index, arguments.faults, len(runs)))
+        if name == "everything":
+            clusters = math.ceil(count / FAULTS_PER_CLUSTER_OF_EVERYTHING)
+            for number in range(clusters):
+                more = max(0, len(range(number, count, clusters)) - len(OPENING))
+                yield f"{name}.{number + 1}", [*OPENING, *itertools.islice(own_decks[name], more)]
+            continue
         hand: list[Fault] = []
-        for turn in range(len(range(index, arguments.faults, len(runs)))):
+        for turn in range(count):
             if name == "grown" and turn == 0:
                 hand.append(faults.grow)
             elif name in own_decks:
@@ -135,6 +151,11 @@ def plan(arguments: argparse.Namespace) -> Iterator[tuple[str, list[Fault]]]:
         yield name, hand
 
 
+def stage_type(name: str) -> type[Stage]:
+    """The name may end with a dot and the number of a cluster."""
+    return STAGES.get(name.partition(".")[0], Writers)
+
+
 def perform(
     arguments: argparse.Namespace, home: Path, run: tuple[str, list[Fault]]
 ) -> tuple[int, Counter[str]]:
@@ -144,7 +165,7 @@ def perform(
     (home / name).mkdir()
     with contextlib.ExitStack() as stack:
         options = Options(arguments.binaries, arguments.interval)
-        stage = STAGES.get(name, Writers)(options, home / name, stack)
+        stage = stage_type(name)(options, home / name, stack)
         step = f"{name}, at its start"
         try:
             stage.start(is_lone=name == "grown")
@@ -189,7 +210,7 @@ def perform_all(
     """In worker processes, since each run moves to a new network namespace."""
     java_driver()
     java_driver(JAVA_WORKER)
-    if "tiered" in dict(runs):
+    if any(issubclass(stage_type(name), TieredWriters) for name, _ in runs):
         weed()
     with multiprocessing.get_context("fork").Pool(
         min(arguments.jobs, len(runs)), leave_signals_to_parent

@@ -55,6 +55,23 @@ def intact_bytes(log: bytes) -> int:
     return position
 
 
+def whole_batches(data: bytes, below: int = 2**63) -> bytes:
+    """Those at the start that are not cut short, and begin below that offset."""
+    position = 0
+    while position + 12 <= len(data):
+        base_offset, length = struct.unpack_from(">qI", data, position)
+        if base_offset >= below or position + 12 + length > len(data):
+            break
+        position += 12 + length
+    return data[:position]
+
+
+def from_common_start(logs: Sequence[bytes]) -> list[bytes]:
+    """Each without the batches that another has deleted."""
+    start = max(int.from_bytes(log[:8]) for log in logs)
+    return [log[len(whole_batches(log, start)) :] for log in logs]
+
+
 def check_replicas(logs: Sequence[bytes]) -> tuple[list[str], list[bytes]]:
     """The faults in one partition's files, and the readable part of each distinct log."""
     intact = {log: intact_bytes(log) for log in dict.fromkeys(logs)}

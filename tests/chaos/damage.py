@@ -20,25 +20,30 @@ class Target:
 
     def __init__(self, stage: Stage) -> None:
         partitions = stage.cluster.wait_until_whole()
-        topics = [stage.topic] * 3 + sorted({t for t, _ in partitions if t.startswith("__")})
-        topic = stage.random.choice(topics)
+        internal = {t for t, _ in partitions if t.startswith("__")} - set(stage.pruned_topics)
+        topic = stage.random.choice([stage.topic_to_damage()] * 3 + sorted(internal))
         self.stage = stage
         self.key = stage.random.choice(sorted(key for key in partitions if key[0] == topic))
         self.name = "{}-{}".format(*self.key)
         self.leader = stage.nodes[partitions[self.key].leader - 1]
-        if topic == stage.topic:
+        self.holders = stage.holders(*self.key)
+        if topic not in internal:
             stage.wait_for(
                 f"{self.name} to have old segments",
-                lambda: all(len(self.segments(node)) >= LEAST_SEGMENTS for node in stage.nodes),
+                lambda: all(len(self.segments(node)) >= LEAST_SEGMENTS for node in self.holders),
             )
         self.good = min(stage.stored(*self.key), key=len)
         stage.wait_for_reads()
 
     @classmethod
-    def pick(cls, stage: Stage) -> "Target":
-        while not (target := cls(stage)).good:
-            pass
-        return target
+    @contextlib.contextmanager
+    def pick(cls, stage: Stage) -> Iterator["Target"]:
+        """Afterwards waits until it is mended."""
+        with stage.fixed_placement():
+            while not (target := cls(stage)).good:
+                pass
+            yield target
+            target.wait_until_mended()
 
     def folder(self, node: Machine) -> Path:
         return node.folder(self.name)
@@ -47,7 +52,7 @@ class Target:
         return segments(self.folder(node))
 
     def victim(self) -> Machine:
-        return self.stage.random.choice([self.leader, *self.stage.nodes])
+        return self.stage.random.choice([self.leader, *self.holders])
 
     def flip(self, node: Machine, position: int) -> None:
         """`position` counts through all the segments."""
@@ -63,7 +68,7 @@ class Target:
         raise AssertionError(f"{node} has less of {self.name} than it had")
 
     def wait_until_mended(self) -> None:
-        for node in self.stage.nodes:
+        for node in self.holders:
 
             def is_mended(node: Machine = node) -> bool:
                 return stored_bytes(self.folder(node)).startswith(self.good)
@@ -84,10 +89,8 @@ def in_any_state(stage: Stage, node: Machine) -> Iterator[str]:
 
 
 def remove_segments(stage: Stage) -> str:
-    target = Target.pick(stage)
-    node = target.victim()
-    with in_any_state(stage, node) as who:
-        files = target.segments(node)
+    with Target.pick(stage) as target, in_any_state(stage, node := target.victim()) as who:
+        folder, files = target.folder(node), target.segments(node)
         choices = {
             "the oldest": files[: stage.random.randint(1, max(1, len(files) - 1))],
             "one": [stage.random.choice(files)],
@@ -97,25 +100,23 @@ def remove_segments(stage: Stage) -> str:
         which = stage.random.choice([*choices, "the oldest", "the folder"])
         if which == "the folder":
             # Moved first, since a running broker may be adding files to it.
-            shutil.rmtree(target.folder(node).rename(node.volume.path / "removed"))
+            shutil.rmtree(folder.rename(folder.parent.with_name("removed")))
         for file in choices.get(which, []):
             file.unlink()
-    target.wait_until_mended()
     return f"{which} of {len(files)} of {target.name} on {who}"
 
 
 def flip_bits(stage: Stage) -> str:
     """On one node, or on two and far enough apart that the third is not the only help."""
-    target = Target.pick(stage)
-    node, size = target.victim(), len(target.good)
-    first = stage.random.randrange(size)
     beside = ""
-    with in_any_state(stage, node) as who:
-        target.flip(node, first)
-        if stage.random.random() < 0.5:
-            other = stage.random.choice([other for other in stage.nodes if other is not node])
-            second = (first + size // 2) % size
-            target.flip(other, second)
-            beside = f", and byte {second} on {other}"
-    target.wait_until_mended()
+    with Target.pick(stage) as target:
+        node, size = target.victim(), len(target.good)
+        first = stage.random.randrange(size)
+        with in_any_state(stage, node) as who:
+            target.flip(node, first)
+            if stage.random.random() < 0.5:
+                other = stage.random.choice([it for it in target.holders if it is not node])
+                second = (first + size // 2) % size
+                target.flip(other, second)
+                beside = f", and byte {second} on {other}"
     return f"byte {first} of {target.name} on {who}{beside}"

@@ -29,6 +29,10 @@ def replicas_on(node: Machine, volume: Volume) -> set[tuple[str, int]]:
     return wire.log_dirs(node.address).get(str(volume.data), set())
 
 
+def assigned_to(node: Machine) -> set[tuple[str, int]]:
+    return {key for key, it in wire.metadata(node.address).items() if node.id in it.replicas}
+
+
 def pick(stage: Stage) -> tuple[Machine, Volume, Volume]:
     """A node, a volume of its that has replicas, and its other one."""
     node = faults.victim(stage)
@@ -42,9 +46,8 @@ def wait_until(stage: Stage, what: str, condition: Callable[[], bool]) -> None:
 
 
 def wait_until_rebuilt(stage: Stage, node: Machine, spare: Volume) -> None:
-    everything = set(wire.metadata(node.address))
     what = f"{node} to have all its replicas in {spare.data}"
-    wait_until(stage, what, lambda: replicas_on(node, spare) == everything)
+    wait_until(stage, what, lambda: replicas_on(node, spare) == assigned_to(node))
     stage.settle()
 
 
@@ -126,7 +129,14 @@ def move_replicas(stage: Stage) -> str:
         stage.settle()
         wire.move_replicas(node.address, moved, str(spare.data))
         beside = ", with a power cut"
-    wait_until(stage, "the moves to end", lambda: replicas_on(node, spare) >= set(moved))
+    left = set(moved)
+
+    def have_ended() -> bool:
+        # The controller may take a replica off the broker meanwhile.
+        left.intersection_update(assigned_to(node) - replicas_on(node, spare))
+        return not left
+
+    wait_until(stage, "the moves to end", have_ended)
     return f"{len(moved)} from {volume.path.name}{beside}"
 
 

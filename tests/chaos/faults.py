@@ -3,7 +3,7 @@
 All stay within the promise: each record keeps a good copy, and most clocks are right.
 """
 
-import shutil
+import contextlib
 import signal
 import time
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from . import damage, wire
 from .load import PARTITIONS, TOPIC
 from .machine import CLIENTS
-from .stage import BROKER_PORT, QUORUM_PORT, Machine, Stage
+from .stage import QUORUM_PORT, Machine, Stage
 
 Fault = Callable[[Stage], str]
 # A little more than `broker.session.timeout.ms`, so that some faults end as the node is fenced.
@@ -35,11 +35,11 @@ def victim(stage: Stage) -> Machine:
 
 
 def others(stage: Stage, node: Machine) -> list[Machine]:
-    return stage.random.sample([other for other in stage.nodes if other is not node], 2)
+    return stage.random.sample([it for it in stage.nodes if it is not node], stage.brokers - 1)
 
 
 def outage(stage: Stage) -> str:
-    """Lets some time pass, or demands that the other two nodes carry on."""
+    """Lets some time pass, or demands that the other nodes carry on."""
     if stage.random.random() < 1 / 3:
         stage.wait_for_writes()
         return ", until writes resumed"
@@ -121,7 +121,7 @@ def split(stage: Stage) -> str:
     match stage.random.randrange(5):
         case 0 | 1:
             sever(node, peers)
-            what = "from both peers"
+            what = "from all peers"
         case 2:
             sever(node, peers[:1])
             what = f"from {peers[0]}"
@@ -130,7 +130,7 @@ def split(stage: Stage) -> str:
             what = "from the quorum alone"
         case _:
             node.network.drop(
-                *(f"ip saddr {p.network.host} tcp dport {BROKER_PORT}" for p in peers)
+                *(f"ip saddr {p.network.host} tcp dport {stage.peer_port}" for p in peers)
             )
             what = "from its followers alone"
     stage.linger(0.8)
@@ -144,12 +144,14 @@ def fill_disk(stage: Stage) -> str:
     position = node.log.stat().st_size
 
     def has_noticed() -> bool:
-        node.volume.fill()
+        for volume in node.volumes():
+            volume.fill()
         return node.has_logged("No space left", position)
 
     stage.cluster.wait_for(f"{node} to run out of space", has_noticed)
     stage.linger(LONGEST_S)
-    node.volume.make_room()
+    for volume in node.volumes():
+        volume.make_room()
     return str(node)
 
 
@@ -160,7 +162,9 @@ def freeze_disk(stage: Stage) -> str:
     def is_left_behind() -> bool:
         return all(node.id not in p.isr for p in wire.metadata(witness.address).values())
 
-    with node.volume.frozen():
+    with contextlib.ExitStack() as stack:
+        for volume in node.volumes():
+            stack.enter_context(volume.frozen())
         if stage.random.random() < 1 / 3:
             stage.linger(LONGEST_S)
             return str(node)
@@ -188,13 +192,13 @@ def move_clock(stage: Stage) -> str:
 def wipe_disk(stage: Stage) -> str:
     node = victim(stage)
     node.kill()
-    shutil.rmtree(node.volume.data)
+    node.wipe()
     stage.cluster.start([node])
     return str(node)
 
 
 def roll(stage: Stage) -> str:
-    order = stage.random.sample(stage.nodes, 3)
+    order = stage.random.sample(stage.nodes, stage.brokers)
     for node in order:
         node.stop()
         stage.cluster.start([node])

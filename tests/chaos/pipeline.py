@@ -27,8 +27,6 @@ TRANSACTION_TIMEOUT_MS = 6000
 PACE_S = 0.1
 # The records in a transaction, and at the end, when what is left is copied in a hurry.
 SIZE, LAST_SIZE = 6, 300
-# Kafka's copier ends at the offset that was the last when it began. This lasts it a minute.
-BACKLOG = 1500
 LIBRDKAFKA: list[object] = [CACHE / "venv/bin/python", Path(__file__).parent / "drivers/copier.py"]
 
 
@@ -69,7 +67,7 @@ class Copier:
 
     def start(self) -> None:
         self.runs, self.total = self.runs + 1, 0
-        self.current = Transcript(self.command(), self.home, f"{self.name}-{self.runs}")
+        self.current = Transcript(self.command(), self.home, f"copier-{self.name}-{self.runs}")
 
     def kill(self) -> None:
         if self.current:
@@ -92,6 +90,8 @@ class Copier:
 class Pipeline(ProxiedStage):
     topic = OUTPUT
     isolation = "read_committed"
+    # Kafka's copier ends at the offset that was the last when it began. This lasts it a minute.
+    backlog = 1500
 
     def settings(self, node: Machine) -> dict[str, str]:
         return super().settings(node) | {
@@ -101,7 +101,8 @@ class Pipeline(ProxiedStage):
         }
 
     def start_load(self) -> None:
-        bootstrap = self.start_proxy()
+        super().start_load()
+        bootstrap = self.proxied_bootstrap
         self.proxy.pace_s = PACE_S
         names = enumerate(["java", "librdkafka"])
         self.copiers = [Copier(name, index, bootstrap, self.home) for index, name in names]
@@ -110,15 +111,18 @@ class Pipeline(ProxiedStage):
         self.create_topic(INPUT, len(self.copiers))
         self.create_topic(OUTPUT, PARTITIONS)
         command = [*LIBRDKAFKA, "read", bootstrap, OUTPUT, PARTITIONS, self.isolation]
-        self.reader = Transcript(command, self.home, "reader")
-        self.stack.callback(self.reader.kill)
-        self.reads: list[list[str]] = [[] for _ in range(PARTITIONS)]
+        self.output_reader = Transcript(command, self.home, "reader")
+        self.stack.callback(self.output_reader.kill)
+        self.output_reads: list[list[str]] = [[] for _ in range(PARTITIONS)]
         self.read_counts: Counter[str] = Counter()
         self.unstable: list[str] = []
+        self.is_copying = True
+        for copier in self.copiers:
+            self.feed(copier)
 
     def feed(self, copier: Copier) -> None:
         first = len(copier.inputs)
-        values = [f"{copier.name} {number}" for number in range(first, first + BACKLOG)]
+        values = [f"{copier.name} {number}" for number in range(first, first + self.backlog)]
         target = [INPUT, f"--partition={copier.partition}", "-b", self.cluster.bootstrap]
         run(self.cluster.hayase, "produce", *target, stdin="\n".join(values) + "\n")
         copier.inputs += values
@@ -126,21 +130,22 @@ class Pipeline(ProxiedStage):
     def settle(self) -> None:
         self.cluster.wait_until_whole()
         for copier in self.copiers:
-            if len(copier.inputs) - self.read_counts[copier.name] < BACKLOG // 2:
+            if len(copier.inputs) - self.read_counts[copier.name] < self.backlog // 2:
                 self.feed(copier)
-        self.wait_for_writes()
+        super().settle()
 
     def wait_for(self, what: str, condition: Callable[[], object]) -> None:
         """Keeps the copiers running and the reads counted meanwhile."""
 
         def probe() -> object:
-            for copier in self.copiers:
-                copier.tend()
-            if (status := self.reader.process.poll()) is not None:
+            if self.is_copying:
+                for copier in self.copiers:
+                    copier.tend()
+            if (status := self.output_reader.process.poll()) is not None:
                 raise Failure(f"the consumer ended by itself, with {status}")
-            for line in self.reader.new_lines():
+            for line in self.output_reader.new_lines():
                 partition, value = line.split(" ", 1)
-                self.reads[int(partition)].append(value)
+                self.output_reads[int(partition)].append(value)
                 self.read_counts[value.split()[0]] += 1
             return condition()
 
@@ -151,20 +156,22 @@ class Pipeline(ProxiedStage):
         self.wait_for(f"{copier.name} to commit", lambda: copier.commits > commits)
 
     def wait_for_writes(self) -> None:
-        before = self.acknowledged()
+        super().wait_for_writes()
+        before = self.read_counts.total()
         for copier in self.copiers:
             self.wait_for_commit(copier)
-        self.wait_for("the consumer to get more", lambda: self.acknowledged() > before)
+        self.wait_for("the consumer to get more", lambda: self.read_counts.total() > before)
 
     def wait_for_reads(self) -> None:
-        for index, reads in enumerate(self.reads):
+        super().wait_for_reads()
+        for index, reads in enumerate(self.output_reads):
             stored = min(self.stored(OUTPUT, index), key=len)
             committed, _ = settle_transactions(records(stored[: intact_bytes(stored)]))
             # A later record is past the aborted ones and the markers too.
             self.wait_for("the consumer", functools.partial(is_longer, reads, committed))
 
     def acknowledged(self) -> int:
-        return self.read_counts.total()
+        return super().acknowledged() + self.read_counts.total()
 
     def catch(self, copier: Copier, api: int) -> Trap:
         trap = self.proxy.trap = Trap(f"producer-{copier.name}", api)
@@ -188,18 +195,21 @@ class Pipeline(ProxiedStage):
         return found
 
     def finish(self) -> None:
+        super().finish()
         self.proxy.pace_s = 0
         for copier in self.copiers:
             copier.size = LAST_SIZE
             copier.kill()
-        for partition, reads in enumerate(self.reads):
+        for partition, reads in enumerate(self.output_reads):
             lasts = {values[-1] for values in self.expected(partition) if values}
             self.wait_for("the last copies", functools.partial(lasts.issubset, reads))
+        self.is_copying = False
         for copier in self.copiers:
             copier.kill()
         self.cluster.wait_for("every transaction to end", lambda: not self.unstable_partitions())
 
     def broken_promises(self) -> Iterator[str]:
+        yield from super().broken_promises()
         yield from self.unstable
         for partition in range(PARTITIONS):
             logs, inputs = self.stored(OUTPUT, partition), self.expected(partition)
@@ -208,7 +218,7 @@ class Pipeline(ProxiedStage):
                 committed, hanging = settle_transactions(records(log))
                 stored += [*hanging, *check_copies(committed, inputs)]
             yield from (f"{fault} (in the log of partition {partition})" for fault in stored)
-            read = check_copies(self.reads[partition], inputs)
+            read = check_copies(self.output_reads[partition], inputs)
             yield from (f"{fault} (as read from partition {partition})" for fault in read)
 
 
@@ -221,6 +231,7 @@ class CarelessPipeline(Pipeline):
         super().finish()
         copier = self.copiers[1]
         self.feed(copier)
+        self.is_copying = True
         self.catch(copier, END_TXN)
         self.unstable = self.unstable_partitions()
 

@@ -136,8 +136,8 @@ class ProxiedStage(Stage):
             "inter.broker.listener.name": "DIRECT",
         }
 
-    def start_proxy(self) -> str:
-        """Returns the bootstrap servers that lead through it."""
+    def start_load(self) -> None:
+        super().start_load()
         routes = {self.front(node): (node.network.host, PROXIED_PORT) for node in self.nodes}
         self.proxy = Proxy(routes, self.stack)
-        return ",".join("{}:{}".format(*front) for front in routes)
+        self.proxied_bootstrap = ",".join("{}:{}".format(*front) for front in routes)

@@ -4,13 +4,12 @@ import contextlib
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from launcher.system import run
 
 from . import faults, wire
-from .check import stored_bytes
 from .cluster import Partitions
 from .faults import Fault
 from .load import PARTITIONS
@@ -31,23 +30,33 @@ class RebalancedWriters(Writers):
 
     def __init__(self, options: Options, home: Path, stack: contextlib.ExitStack) -> None:
         super().__init__(options, home, stack)
-        self.final: Partitions = {}
+        self.placement: Partitions = {}
 
     def settings(self, node: Machine) -> dict[str, str]:
         return super().settings(node) | SETTINGS
 
-    def create_topic(self, topic: str, partitions: int) -> None:
+    def topic_settings(self, topic: str) -> list[str]:
         # A copy takes a fetch and several fsyncs for each segment, and whole logs are copied often.
-        self.cluster.create_topic(topic, partitions, "segment.ms=30000")
+        return ["segment.ms=30000"]
+
+    def stop_rebalancing(self) -> None:
+        command(self, "rebalance", "--auto=off")
+        self.placement = self.cluster.wait_until_whole()
+
+    @contextlib.contextmanager
+    def fixed_placement(self) -> Iterator[None]:
+        self.stop_rebalancing()
+        yield
+        self.cluster.wait_until_whole()
+        command(self, "rebalance", "--auto=on")
 
     def finish(self) -> None:
-        command(self, "rebalance", "--auto=off")
+        self.stop_rebalancing()
         super().finish()
-        self.final = self.cluster.wait_until_whole()
+        self.placement = self.cluster.wait_until_whole()
 
-    def stored(self, topic: str, partition: int) -> list[bytes]:
-        holders = [self.nodes[id - 1] for id in sorted(self.final[topic, partition].replicas)]
-        return [stored_bytes(node.folder(f"{topic}-{partition}")) for node in holders]
+    def holders(self, topic: str, partition: int) -> list[Machine]:
+        return [self.nodes[id - 1] for id in sorted(self.placement[topic, partition].replicas)]
 
 
 def command(stage: Stage, *words: object) -> None:
@@ -96,19 +105,21 @@ def lose_broker(stage: Stage) -> str:
     wait_until_emptied(stage, node)
     stage.wait_for_writes()
     if stage.random.random() < 0.5:
-        shutil.rmtree(node.volume.data)
+        node.wipe()
     stage.cluster.start([node])
     return refill(stage, node)
 
 
 def crowd_disk(stage: Stage) -> str:
-    """Another file leaves a tenth of the disk free."""
+    """Another file leaves a tenth of each disk free."""
     node = faults.victim(stage)
-    space = shutil.disk_usage(node.volume.path)
-    with node.volume.ballast.open("wb") as ballast:
-        os.posix_fallocate(ballast.fileno(), 0, space.free - space.total // 10)
+    for volume in node.log_volumes:
+        space = shutil.disk_usage(volume.path)
+        with volume.ballast.open("wb") as ballast:
+            os.posix_fallocate(ballast.fileno(), 0, space.free - space.total // 10)
     wait_until_emptied(stage, node)
-    node.volume.make_room()
+    for volume in node.log_volumes:
+        volume.make_room()
     return refill(stage, node)
 
 

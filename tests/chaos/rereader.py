@@ -5,7 +5,7 @@ import struct
 import threading
 
 from . import wire
-from .check import records
+from .check import records, whole_batches
 from .cluster import Cluster
 from .load import PARTITIONS, TOPIC, History
 
@@ -13,28 +13,17 @@ PAUSE_S = 0.05
 OFFSET_OUT_OF_RANGE = 1
 
 
-def whole_batches(data: bytes, below: int = 2**63) -> bytes:
-    """Those at the start that are not cut short, and begin below that offset."""
-    position = 0
-    while position + 12 <= len(data):
-        base_offset, length = struct.unpack_from(">qI", data, position)
-        if base_offset >= below or position + 12 + length > len(data):
-            break
-        position += 12 + length
-    return data[:position]
-
-
 def fetch(address: wire.Address, partition: int, offset: int) -> tuple[int, int, bytes]:
     """The error code, the high watermark and the batches."""
-    body = struct.pack(">iiiibi", -1, 0, 0, 1 << 20, 0, 1) + wire.string(TOPIC)
-    answer = wire.call(address, 1, 4, body + struct.pack(">iiqi", 1, partition, offset, 1 << 20))
+    answer = wire.send(address, wire.fetch_request(TOPIC, partition, offset, 1 << 20))
     _topic = answer.take(8), answer.string(), answer.take(8)
     error, high_watermark, _stable, _aborted, size = struct.unpack(">hqqii", answer.take(26))
     return error, high_watermark, whole_batches(answer.take(max(0, size)))
 
 
 class Rereader:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, pause_s: float) -> None:
+        self.pause_s = pause_s
         self.cluster, self.history = cluster, History("rereader")
         self.positions = [0] * PARTITIONS
         self.passes = [0] * PARTITIONS
@@ -46,7 +35,7 @@ class Rereader:
 
     def run(self) -> None:
         turn = 0
-        while not self.stopping.wait(PAUSE_S):
+        while not self.stopping.wait(self.pause_s):
             turn += 1
             with contextlib.suppress(OSError, KeyError):
                 view = wire.metadata(self.cluster.nodes[turn % len(self.cluster.nodes)].address)
@@ -71,6 +60,7 @@ class Rereader:
             self.passes[partition] += 1
 
     def wait_for_whole_pass(self) -> None:
+        self.pause_s = PAUSE_S
         # The pass under way does not count.
         wanted = [passes + 2 for passes in self.passes]
         self.cluster.wait_for(

@@ -1,6 +1,6 @@
 """Reads ShareFetch and ShareAcknowledge, versions 1 and 2, without any of the broker's code.
 
-Topic ids are passed over, because the run `queue` has one topic.
+Topic ids are passed over, because the workers read one topic.
 """
 
 from collections.abc import Iterator

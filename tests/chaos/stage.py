@@ -1,6 +1,5 @@
 """One run's cluster and machines, from their start to the verdict. Subclasses bring the load."""
 
-import abc
 import contextlib
 import random
 import shutil
@@ -13,7 +12,7 @@ from typing import NamedTuple
 from launcher.node import Node, hayase_command
 from launcher.system import Failure
 
-from .check import compare_replicas, stored_bytes
+from .check import compare_replicas, from_common_start, stored_bytes
 from .cluster import Cluster
 from .commits import Committer
 from .machine import Clock, Network, Volume
@@ -60,6 +59,10 @@ class Machine(Node):
     def volumes(self) -> list[Volume]:
         return list(dict.fromkeys([self.volume, *self.log_volumes]))
 
+    def wipe(self) -> None:
+        for volume in self.volumes():
+            shutil.rmtree(volume.data)
+
     def folder(self, name: str) -> Path:
         folders = [volume.data / name for volume in self.log_volumes]
         return next((folder for folder in folders if folder.exists()), folders[0])
@@ -71,10 +74,18 @@ class Machine(Node):
             self.clock.clean_up_after(process.pid)
 
 
-class Stage(abc.ABC):
+class Stage:
+    """A subclass adds one load or feature. Its methods call `super()`, so subclasses combine."""
+
     topic: str
     """The one that the load writes to."""
     brokers = 3
+    peer_port = BROKER_PORT
+    """Where followers fetch."""
+    compacted_topics: tuple[str, ...] = ()
+    """Their replicas differ, so the load that writes them must check them."""
+    pruned_topics: tuple[str, ...] = ()
+    """Their replicas may start at different offsets."""
 
     def __init__(self, options: Options, home: Path, stack: contextlib.ExitStack) -> None:
         self.options, self.home, self.stack = options, home, stack
@@ -82,28 +93,37 @@ class Stage(abc.ABC):
         self.cluster = Cluster(options.binaries / "hayase", self.nodes)
         self.random = random.Random(0)
 
-    @abc.abstractmethod
-    def start_load(self) -> None: ...
+    def start_load(self) -> None:
+        """Creates the topics and starts the clients."""
 
-    @abc.abstractmethod
     def wait_for_writes(self) -> None:
         """Until each client has got something new through."""
 
-    @abc.abstractmethod
     def wait_for_reads(self) -> None:
-        """Until the consumer has all that is in the topic now."""
+        """Until each consumer has all that is in its topic now."""
 
-    @abc.abstractmethod
     def acknowledged(self) -> int:
         """How many records have got through."""
+        return 0
 
-    @abc.abstractmethod
     def finish(self) -> None:
         """Brings the load to its end."""
 
-    @abc.abstractmethod
     def broken_promises(self) -> Iterator[str]:
         """Each as "KIND: details". The brokers have ended."""
+        yield from ()
+
+    def topic_to_damage(self) -> str:
+        """One that keeps all its bytes on the disks."""
+        return self.topic
+
+    @contextlib.contextmanager
+    def fixed_placement(self) -> Iterator[None]:
+        """Meanwhile no replica changes brokers, and `holders` is valid."""
+        yield
+
+    def holders(self, topic: str, partition: int) -> list[Machine]:
+        return self.nodes
 
     def settings(self, node: Machine) -> dict[str, str]:
         return BROKER_SETTINGS
@@ -129,9 +149,12 @@ class Stage(abc.ABC):
         self.stack.callback(self.committer.stop)
         self.settle()
 
-    def create_topic(self, topic: str, partitions: int) -> None:
+    def topic_settings(self, topic: str) -> list[str]:
         # Segments roll often, so that faults meet rolls, truncations cross them, and some are old.
-        self.cluster.create_topic(topic, partitions, "segment.ms=2000")
+        return ["segment.ms=2000"]
+
+    def create_topic(self, topic: str, partitions: int) -> None:
+        self.cluster.create_topic(topic, partitions, *self.topic_settings(topic))
 
     def wait_for(self, what: str, condition: Callable[[], object]) -> None:
         self.cluster.wait_for(what, condition)
@@ -144,18 +167,22 @@ class Stage(abc.ABC):
         time.sleep(self.random.uniform(0, most_s))
 
     def stored(self, topic: str, partition: int) -> list[bytes]:
-        return [stored_bytes(node.folder(f"{topic}-{partition}")) for node in self.nodes]
+        holders = self.holders(topic, partition)
+        return [stored_bytes(node.folder(f"{topic}-{partition}")) for node in holders]
 
     def verdict(self) -> Counter[str]:
         """Ends the brokers, prints the first few of each kind of broken promise, and counts all."""
         faults = list(self.committer.broken_promises())
-        others = sorted(key for key in self.cluster.wait_until_whole() if key[0] != self.topic)
+        checked = self.topic, *self.compacted_topics
+        others = sorted(key for key in self.cluster.wait_until_whole() if key[0] not in checked)
         # Only after a clean stop do the segments hold all that the journals did.
         for node in self.cluster.running():
             node.stop()
         faults += self.broken_promises()
         for topic, index in others:
             logs = self.stored(topic, index)
+            if topic in self.pruned_topics:
+                logs = from_common_start(logs)
             # A coordinator may have been writing.
             shared = [log[: min(map(len, logs))] for log in logs]
             faults += [f"{fault} ({topic}-{index})" for fault in compare_replicas(shared)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -15,17 +16,16 @@ from tiering.store import BROKER_SETTINGS, Bucket, seaweedfs, with_store
 from tiering.tiers import tiers
 
 from . import damage, faults
-from .check import check_partition
+from .check import check_partition, whole_batches
 from .faults import LONGEST_S, Fault
 from .load import PARTITIONS, TOPIC, History
 from .machine import CLONE_NEWNET, Network
-from .rereader import Rereader, whole_batches
+from .rereader import PAUSE_S, Rereader
 from .stage import Machine, Options, Stage
 from .writers import Writers
 
 TOPIC_SETTINGS = [
     "remote.storage.enable=true",
-    "segment.ms=2000",
     "local.retention.bytes=4000",
     "retention.ms=-1",
 ]
@@ -46,10 +46,15 @@ def listen_in(network: Network) -> socket.socket:
 
 
 class TieredWriters(Writers):
+    tiered_segment_ms = 2000
+    reread_pause_s = PAUSE_S
+
     def __init__(self, options: Options, home: Path, stack: contextlib.ExitStack) -> None:
         store = stack.enter_context(seaweedfs(home / "store", home / "store.log"))
         super().__init__(options, home, stack)
         self.bucket = Bucket(store)
+        self.uploaded = functools.cache(lambda it: RemotePartition(self.bucket, TOPIC, it).log())
+        """A partition's bytes in the store, once the brokers have ended."""
         self.proxies = {node: Proxy(listen_in(node.network), store, stack) for node in self.nodes}
 
     def settings(self, node: Machine) -> dict[str, str]:
@@ -62,12 +67,16 @@ class TieredWriters(Writers):
         for node, proxy in self.proxies.items():
             node.command = [*with_store(proxy.port), *node.command]
 
-    def create_topic(self, topic: str, partitions: int) -> None:
-        self.cluster.create_topic(topic, partitions, *TOPIC_SETTINGS)
+    def topic_settings(self, topic: str) -> list[str]:
+        own = [*TOPIC_SETTINGS, f"segment.ms={self.tiered_segment_ms}"]
+        return own if topic == TOPIC else super().topic_settings(topic)
+
+    def is_store_failing(self) -> bool:
+        return any(proxy.rule for proxy in self.proxies.values())
 
     def start_load(self) -> None:
         super().start_load()
-        self.rereader = Rereader(self.cluster)
+        self.rereader = Rereader(self.cluster, self.reread_pause_s)
         self.stack.callback(self.rereader.stop)
         self.wait_for_tiers("a segment to leave each disk", is_final=False)
 
@@ -94,11 +103,14 @@ class TieredWriters(Writers):
                 "the sweep", lambda: not any(r.faults() for r in self.remote()), 15
             )
 
+    def stored(self, topic: str, partition: int) -> list[bytes]:
+        logs = super().stored(topic, partition)
+        return [joined(self.uploaded(partition), log) for log in logs] if topic == TOPIC else logs
+
     def check(self, partition: int, histories: list[History]) -> list[str]:
         remote = RemotePartition(self.bucket, TOPIC, partition)
-        uploaded = remote.log()
         # The store has every record, and so is checked as node 4.
-        logs = [*(joined(uploaded, local) for local in self.stored(TOPIC, partition)), uploaded]
+        logs = [*self.stored(TOPIC, partition), self.uploaded(partition)]
         refused = sorted(at for index, at in self.rereader.out_of_range if index == partition)
         return [
             *(f"out of range: a leader refused offset {offset}" for offset in refused),

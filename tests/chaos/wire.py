@@ -1,4 +1,4 @@
-"""The few admin requests that a run needs, written without any of the broker's code."""
+"""The few requests that a run needs, written without any of the broker's code."""
 
 import socket
 import struct
@@ -87,9 +87,32 @@ def exchange(address: Address, frame: bytes) -> bytes:
             return read_frame(stream.read)
 
 
-def call(address: Address, api: int, version: int, body: bytes, flexible: bool = False) -> Reader:
+def request(api: int, version: int, body: bytes, flexible: bool = False) -> bytes:
     frame = struct.pack(">hhih5s", api, version, 1, 5, b"chaos") + NO_TAGS * flexible + body
-    return Reader(exchange(address, len(frame).to_bytes(4) + frame)[8 + flexible :])
+    return len(frame).to_bytes(4) + frame
+
+
+def send(address: Address, frame: bytes, flexible: bool = False) -> Reader:
+    return Reader(exchange(address, frame)[8 + flexible :])
+
+
+def call(address: Address, api: int, version: int, body: bytes, flexible: bool = False) -> Reader:
+    return send(address, request(api, version, body, flexible), flexible)
+
+
+def fetch_request(topic: str, partition: int, offset: int, max_bytes: int) -> bytes:
+    """Of version 4. It does not wait for records."""
+    body = struct.pack(">iiiibi", -1, 0, 0, max_bytes, 0, 1) + string(topic)
+    return request(1, 4, body + struct.pack(">iiqi", 1, partition, offset, max_bytes))
+
+
+def produce(address: Address, topic: str, partition: int, batch: bytes) -> int:
+    """With acks=all. Returns the first offset, and raises OSError if the broker refuses."""
+    body = struct.pack(">hhii", -1, -1, TIMEOUT_MS, 1) + string(topic)
+    body += struct.pack(">iii", 1, partition, len(batch)) + batch
+    error, offset = struct.unpack(">hq12x", call(address, 0, 3, body).data[-22:])
+    check(error, "Produce")
+    return int(offset)
 
 
 def metadata(address: Address) -> dict[tuple[str, int], Partition]:
@@ -162,13 +185,19 @@ def move_replicas(address: Address, replicas: list[tuple[str, int]], directory: 
     call(address, 34, 1, body)
 
 
-def end_offset(address: Address, topic: str, partition: int, is_stable: bool) -> int:
-    """The last stable offset or the high watermark. Raises OSError if the broker refuses."""
+def latest_offset(address: Address, topic: str, partition: int, is_stable: bool) -> tuple[int, int]:
+    """The error code, and the last stable offset or the high watermark."""
     body = struct.pack(">i?i", -1, is_stable, 1) + string(topic)
     body += struct.pack(">iiq", 1, partition, -1)
     error, _time, offset = struct.unpack(">hqq", call(address, 2, 2, body).data[-18:])
+    return error, offset
+
+
+def end_offset(address: Address, topic: str, partition: int, is_stable: bool) -> int:
+    """Raises OSError if the broker refuses."""
+    error, offset = latest_offset(address, topic, partition, is_stable)
     check(error, "ListOffsets")
-    return int(offset)
+    return offset
 
 
 def coordinator(address: Address, group: str) -> int:

@@ -98,12 +98,14 @@ class Worker:
             self.current.kill()
 
 
-class Queue(ProxiedStage, Writers):
+class Queue(Writers, ProxiedStage):
     work_ms = WORK_MS
 
     def settings(self, node: Machine) -> dict[str, str]:
-        # These only save time.
         return super().settings(node) | {
+            # The replicas of the state topic are compared from their first byte.
+            "share.coordinator.state.topic.prune.interval.ms": str(2**31 - 1),
+            # These only save time.
             "share.coordinator.state.topic.num.partitions": "3",
             "group.share.min.record.lock.duration.ms": "1000",
             "group.share.min.session.timeout.ms": "6000",
@@ -119,7 +121,7 @@ class Queue(ProxiedStage, Writers):
         super().start_load()
         self.ledger, self.lock = Ledger(), threading.Lock()
         ids = {node.network.host: node.id for node in self.nodes}
-        bootstrap = self.start_proxy()
+        bootstrap = self.proxied_bootstrap
         self.proxy.new_tap = lambda broker: ShareTap(self.ledger, self.lock, ids[broker[0]])
         stopping = threading.Event()
         self.stack.callback(stopping.set)
@@ -158,9 +160,12 @@ class Queue(ProxiedStage, Writers):
         return self.ledger.last_success.get(who, 0) > since
 
     def wait_for_writes(self) -> None:
-        """Also until each partition, and each worker, has had a new acknowledgement answered."""
         since = time.monotonic()
         super().wait_for_writes()
+        self.wait_for_workers(since)
+
+    def wait_for_workers(self, since: float) -> None:
+        """Until each partition, and each worker, has had a new acknowledgement answered."""
         names: list[str | int] = [*range(PARTITIONS), *(worker.name for worker in self.workers)]
         for who in names:
             what = f"an acknowledgement of {f'partition {who}' if isinstance(who, int) else who}"

@@ -9,6 +9,7 @@ from .check import check_partition
 from .load import PARTITIONS, TOPIC, Driver, History, java_driver
 from .stage import Machine, Stage
 
+GROUP = "readers"
 # Requests time out within a fault and are sent again. No record is ever given up.
 JAVA_SETTINGS = [
     "acks=all",
@@ -20,7 +21,7 @@ JAVA_SETTINGS = [
     "reconnect.backoff.max.ms=200",
     "socket.connection.setup.timeout.ms=500",
     "socket.connection.setup.timeout.max.ms=1000",
-    "group.id=readers",
+    f"group.id={GROUP}",
     "auto.offset.reset=earliest",
     "session.timeout.ms=10000",
     "heartbeat.interval.ms=1000",
@@ -31,20 +32,27 @@ class Writers(Stage):
     topic = TOPIC
     commit_interval_ms = 200
 
+    def java_connection(self) -> tuple[str, list[str]]:
+        """The bootstrap servers of Java's producer and consumer, and the settings to log in."""
+        return self.cluster.bootstrap, []
+
     def start_load(self) -> None:
+        super().start_load()
         self.create_topic(TOPIC, PARTITIONS)
-        shared = self.cluster.bootstrap, self.home, self.options.interval_ms
-        settings = [*JAVA_SETTINGS, f"auto.commit.interval.ms={self.commit_interval_ms}"]
-        self.reader = Driver("java", java_driver(), *shared, settings)
+        bootstrap, login = self.java_connection()
+        shared = self.home, self.options.interval_ms
+        settings = [*JAVA_SETTINGS, *login, f"auto.commit.interval.ms={self.commit_interval_ms}"]
+        self.reader = Driver("java", java_driver(), bootstrap, *shared, settings)
         self.stack.callback(self.reader.kill)
         self.cluster.wait_for("the first read", lambda: any(self.reader.poll().reads))
         writer = self.options.binaries / "examples/chaos-writer"
-        self.drivers = [Driver("rust", [writer], *shared), self.reader]
+        self.drivers = [Driver("rust", [writer], self.cluster.bootstrap, *shared), self.reader]
         self.stack.callback(self.drivers[0].kill)
 
     def wait_for_writes(self) -> None:
         """Until both clients have a new record acknowledged by every partition."""
         since_ms = now_ms()
+        super().wait_for_writes()
         for driver in self.drivers:
             self.cluster.wait_for(
                 f"every partition to acknowledge a write of {driver.history.name}",
@@ -52,7 +60,7 @@ class Writers(Stage):
             )
 
     def acknowledged(self) -> int:
-        return sum(driver.history.count() for driver in self.drivers)
+        return super().acknowledged() + sum(driver.history.count() for driver in self.drivers)
 
     def finish(self) -> None:
         for driver in self.drivers:
@@ -60,9 +68,11 @@ class Writers(Stage):
         for driver in self.drivers:
             self.cluster.wait_for("the outcome of every send", driver.is_done)
         self.wait_for_reads()
+        super().finish()
         self.cluster.wait_until_whole()
 
     def wait_for_reads(self) -> None:
+        super().wait_for_reads()
         histories = [driver.poll() for driver in self.drivers]
         ends = [
             max(ack.offset for history in histories for ack in history.acks[partition])
@@ -76,6 +86,7 @@ class Writers(Stage):
         self.cluster.wait_for("the consumer to reach the end", has_read_all)
 
     def broken_promises(self) -> Iterator[str]:
+        yield from super().broken_promises()
         histories = [driver.history for driver in self.drivers]
         yield from (f"failed send: {h.name} {why}" for h in histories for why in h.failures)
         for partition in range(PARTITIONS):

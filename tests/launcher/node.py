@@ -106,6 +106,17 @@ def hayase_command(
     return [binary, "serve", f"--data-dir={data}", *flags]
 
 
+def jaas(user: str, password: str) -> str:
+    module = "org.apache.kafka.common.security.scram.ScramLoginModule"
+    return f'{module} required username="{user}" password="{password}";'
+
+
+def scram_login(user: str, password: str) -> list[str]:
+    """A client's properties for a SASL_PLAINTEXT listener."""
+    protocol = ["security.protocol=SASL_PLAINTEXT", "sasl.mechanism=SCRAM-SHA-256"]
+    return [*protocol, f"sasl.jaas.config={jaas(user, password)}"]
+
+
 def kafka_command(
     cluster_id: str,
     home: Path,

@@ -1,13 +1,11 @@
 """What a broker says of a partition's two tiers, through ListOffsets and its metrics."""
 
-import contextlib
-import http.client
-import re
 import struct
 from typing import NamedTuple
 
 from chaos import wire
-from launcher.system import DEADLINE_S, HOST
+from launcher.metrics import scrape, total
+from launcher.system import HOST
 
 LATEST, EARLIEST, EARLIEST_LOCAL, LATEST_TIERED = -1, -2, -4, -5
 
@@ -38,9 +36,4 @@ def tiers(leader: wire.Address, topic: str, partition: int) -> Tiers:
 
 
 def metric(port: int, name: str, label: str = "") -> float:
-    """The sum of its series, or of those with that label."""
-    with contextlib.closing(http.client.HTTPConnection(HOST, port, timeout=DEADLINE_S)) as server:
-        server.request("GET", "/metrics")
-        page = server.getresponse().read().decode()
-    series = re.findall(rf"^{name}({{.*}})? (\S+)$", page, re.MULTILINE)
-    return sum(float(value) for labels, value in series if label in labels)
+    return total(scrape((HOST, port)), name, label)
