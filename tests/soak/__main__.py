@@ -30,12 +30,21 @@ SETTINGS = {
     "offsets.retention.check.interval.ms": 5000,
     "offsets.topic.num.partitions": 4,
     "producer.id.expiration.ms": 60_000,
+    "transactional.id.expiration.ms": 60_000,
+    "transaction.remove.expired.transaction.cleanup.interval.ms": 5000,
+    "transaction.state.log.num.partitions": 4,
+    "share.coordinator.state.topic.num.partitions": 4,
+    "share.coordinator.state.topic.prune.interval.ms": 10_000,
+    "share.coordinator.state.topic.segment.bytes": MIB,
+    "transaction.state.log.segment.bytes": MIB,
+    "remote.log.storage.system.enable": "true",
+    "remote.log.manager.task.interval.ms": 1000,
 }
 
 
-def measure(pid: int, data: Path, load: Load) -> Sample:
+def measure(pid: int, load: Load) -> Sample:
     disk_bytes = 0
-    for folder, _, names in os.walk(data):
+    for folder, _, names in os.walk(load.home):
         for name in names:
             with contextlib.suppress(FileNotFoundError):
                 disk_bytes += Path(folder, name).stat().st_size
@@ -48,7 +57,7 @@ def measure(pid: int, data: Path, load: Load) -> Sample:
     )
 
 
-def soak(pid: int, data: Path, load: Load, seconds: float) -> list[Sample]:
+def soak(pid: int, load: Load, seconds: float) -> list[Sample]:
     over = threading.Event()
 
     def repeat(part: Callable[[int], None]) -> str:
@@ -68,6 +77,11 @@ def soak(pid: int, data: Path, load: Load, seconds: float) -> list[Sample]:
         load.visit_as_group,
         load.use_a_topic,
         load.churn_connections,
+        load.transact,
+        load.use_a_queue,
+        load.visit_as_worker,
+        load.use_the_store,
+        load.log_in,
     ]
     samples: list[Sample] = []
     with ThreadPoolExecutor(len(parts)) as pool:
@@ -75,7 +89,7 @@ def soak(pid: int, data: Path, load: Load, seconds: float) -> list[Sample]:
         try:
             # Counted, not timed, so that a pause of the machine does not shorten the run.
             while len(samples) < seconds and not over.wait(1):
-                samples.append(last := measure(pid, data, load))
+                samples.append(last := measure(pid, load))
                 if last.disk_bytes > DISK_LIMIT_BYTES:
                     raise RuntimeError(f"the data has grown to {last.disk_bytes // MIB} MiB")
                 if len(samples) % 60 == 0:
@@ -92,15 +106,23 @@ def soak(pid: int, data: Path, load: Load, seconds: float) -> list[Sample]:
 
 
 def run(binary: Path, seconds: float, home: Path) -> list[Sample]:
-    broker, metrics = Node(1, (HOST, free_port()), home / "log"), f"{HOST}:{free_port()}"
-    serve = hayase_command(binary, broker.address, home / "data", SETTINGS)
-    broker.command = [*serve, f"--http={metrics}"]
+    plain, sasl, http = ((HOST, free_port()) for _ in range(3))
+    (store := home / "store").mkdir()
+    own = {
+        "listeners": "PLAINTEXT://{}:{},SASL_PLAINTEXT://{}:{}".format(*plain, *sasl),
+        "http.address": "{}:{}".format(*http),
+        "remote.log.storage.url": store.as_uri(),
+    }
+    broker = Node(1, plain, home / "log")
+    broker.command = hayase_command(binary, plain, home / "data", SETTINGS | own)
     broker.start()
     try:
         broker.wait_until_ready()
         assert broker.process
-        load = Load(binary, broker.address, f"http://{metrics}/metrics")
-        samples = soak(broker.process.pid, home / "data", load, seconds)
+        load = Load(binary, home, plain, sasl, http)
+        samples = soak(broker.process.pid, load, seconds)
+        if idle := load.idle_counters():
+            raise RuntimeError(f"these never rose: {', '.join(idle)}")
         broker.stop(PATIENCE_S)
         if broker.has_logged(" ERROR ", 0):
             raise RuntimeError("the broker logged an error")
