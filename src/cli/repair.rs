@@ -1,7 +1,6 @@
 //! `hayase repair`: shows what is lost from a stopped broker's logs, and on request accepts that.
 
 use std::io::Write;
-use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -191,6 +190,25 @@ async fn repair(
     }))
 }
 
+fn loss_in_words(finding: &RepairFinding) -> String {
+    let (start, end) = (finding.lost.start, finding.lost.end);
+    let known = (start < end).then(|| {
+        let count = counted((end - start) as usize, "offset");
+        format!("lost: {count}, {start} to {}", end + -1)
+    });
+    match (known, finding.is_open_ended) {
+        (Some(known), false) => known,
+        (Some(known), true) => format!("{known}, and any later records"),
+        (None, false) => "no record is known to be lost".to_owned(),
+        (None, true) if start == Offset(0) => {
+            "lost: all of the partition's records, whose number is unknown".to_owned()
+        }
+        (None, true) => {
+            format!("lost: all records from offset {start} on, whose number is unknown")
+        }
+    }
+}
+
 fn print(
     out: &mut Output,
     replica: &OfflineReplica,
@@ -198,15 +216,9 @@ fn print(
     is_ours: bool,
 ) -> Result<(), Stop> {
     writeln!(out, "{}", replica.name)?;
-    for RepairFinding { damage, lost } in &report.findings {
-        writeln!(out, "  {}", escaped(damage))?;
-        match *lost {
-            Range { start, end } if start < end => {
-                let count = counted((end - start) as usize, "offset");
-                writeln!(out, "    lost: {count}, {start} to {}", end + -1)?;
-            }
-            _ => writeln!(out, "    no record is known to be lost")?,
-        }
+    for finding in &report.findings {
+        writeln!(out, "  {}", escaped(&finding.damage))?;
+        writeln!(out, "    {}", loss_in_words(finding))?;
     }
     for transaction in &report.in_doubt {
         writeln!(out, "  {transaction}")?;
@@ -215,6 +227,15 @@ fn print(
         writeln!(out, "  The journal may still hold some of this.")?;
     }
     writeln!(out, "  The next record gets offset {}.", report.next_offset)?;
+    let is_end_unknown = report.findings.iter().any(|it| it.is_open_ended);
+    if is_end_unknown && replica.known.least_next_offset == Offset(0) {
+        writeln!(
+            out,
+            "  If the log had come further, offsets are reused, and consumers may skip new records.\n  \
+             To prevent that, name {} and give --next-offset above every offset that it had.",
+            replica.name
+        )?;
+    }
     for kept in &report.kept {
         writeln!(
             out,

@@ -52,8 +52,10 @@ pub struct RepairInput {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RepairFinding {
     pub damage: Damage,
-    /// Empty if no record is lost.
+    /// The offsets that are known to be lost.
     pub lost: Range<Offset>,
+    /// The newest segment is gone, so records beyond `lost` may be lost too.
+    pub is_open_ended: bool,
 }
 
 pub struct Repair<D> {
@@ -249,6 +251,7 @@ impl<D: Disk> Repair<D> {
         let files = self.bad_files.iter().map(|damage| RepairFinding {
             damage: damage.clone(),
             lost: self.end..self.end,
+            is_open_ended: false,
         });
         let holes = self
             .damage_map
@@ -262,6 +265,8 @@ impl<D: Disk> Repair<D> {
                     true => hole.offsets.end..hole.offsets.end,
                     false => hole.offsets.clone(),
                 },
+                is_open_ended: self.damage_map.is_tail(hole)
+                    && (self.damage_map.listing.size_bytes(hole.segment, LOG)).is_none(),
             });
         files.chain(holes).collect()
     }

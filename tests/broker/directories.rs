@@ -225,6 +225,21 @@ fn the_only_copy_on_a_replaced_disk_stays_offline_until_it_is_given_up() {
     );
     broker.stop();
 
+    let plan = |dir: &Path| {
+        let output = hayase().args(["repair", "--data-dir"]).arg(dir).output();
+        let output = output.unwrap();
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+    };
+    let (refusal, loss) = (plan(&b), plan(&a));
+    assert!(
+        refusal.contains("not the directory with this node's metadata"),
+        "{refusal}"
+    );
+    assert!(
+        loss.contains("lost: all of the partition's records") && loss.contains("--next-offset"),
+        "{loss}"
+    );
+
     let name = format!("t-{lost}");
     let arguments = [
         "repair",

@@ -264,10 +264,12 @@ impl<E: Environment> OfflineLog<'_, E> {
         };
         let repair = Repair::plan(partition.dir().disk.clone(), partition.folder(), known).await?;
         repair.execute(partition.context.timestamp_ms()).await?;
-        for lost in repair.findings().into_iter().map(|it| it.lost) {
-            if !lost.is_empty() {
-                let (first, last) = (lost.start, lost.end + -1);
+        for finding in repair.findings() {
+            let (first, last) = (finding.lost.start, finding.lost.end + -1);
+            if !finding.lost.is_empty() {
                 error!("by an unclean election, {partition} has lost offsets {first} to {last}");
+            } else if finding.is_open_ended {
+                error!("by an unclean election, {partition} has lost all from offset {first} on");
             }
         }
         for transaction in repair.transactions_in_doubt() {

@@ -19,6 +19,13 @@ pub(super) fn identify(
     match (survey.identity, survey.holds_metadata(), &survey.data) {
         (Some(identity), true, _) => Ok(identity),
         (None, true, _) => Err(Reason::NoIdentity),
+        (
+            Some(Identity {
+                owner: Some(id), ..
+            }),
+            false,
+            _,
+        ) => Err(Reason::OnlyPartitions(TopicId(id))),
         (_, false, Some(name)) => Err(Reason::NoMetadata(name.clone())),
         // A node without its metadata has lost its Raft votes, so it must rejoin under a new
         // directory id.

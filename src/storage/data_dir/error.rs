@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::names::{DIRECTORIES, FORMAT, IDENTITY, METADATA, MIGRATION};
-use crate::protocol::NodeId;
+use crate::protocol::{NodeId, TopicId};
 
 /// Why a data directory cannot be used. Unless the reason is `Io`, the directory is unchanged.
 #[derive(Debug, thiserror::Error)]
@@ -42,9 +42,15 @@ pub(super) enum Reason {
     #[error("it holds no {METADATA}; name the directory with a stopped broker's metadata")]
     NotADataDir,
     #[error(
-        "the directory that holds its {METADATA} is missing or empty, and nothing was changed. \
-         Mount that one. If it is lost, empty all of this node's directories: a node of a cluster \
-         then copies from the others"
+        "it is not the directory with this node's metadata; give that one instead. It is usually \
+         metadata.log.dir or the first of log.dirs, and its {IDENTITY} has directory.id={0}"
+    )]
+    OnlyPartitions(TopicId),
+    #[error(
+        "the directory that holds its {METADATA} is missing or empty, or is in neither log.dirs \
+         nor metadata.log.dir, and nothing was changed. Mount that one, or name it there. Only if \
+         it is lost, empty all of this node's directories: a node of a cluster then copies from \
+         the others"
     )]
     OtherMetadata,
     #[error("it holds data ({0}) that is not this node's; take it out of log.dirs, or empty it")]
