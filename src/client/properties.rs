@@ -21,8 +21,8 @@ impl ConnectionConfig {
     ///
     /// It takes `bootstrap.servers`, `client.id` and `request.timeout.ms`. The security settings
     /// are replaced as a whole by `security.protocol`, `ssl.*` and `sasl.*`, so give them in one
-    /// call. One of those that is not supported or is misspelt, and a store or a login that
-    /// `security.protocol` has no use for, is an error. Other properties are passed over.
+    /// call. One of those that is not supported, is misspelt or comes without `security.protocol`
+    /// is an error. Those that the given protocol has no use for are passed over, like any others.
     ///
     /// Placeholders such as `${env:PASSWORD}` are resolved by the `config.providers` of the same
     /// call. One that cannot be resolved is an error.
@@ -119,6 +119,9 @@ impl ConnectionConfig {
         [BOOTSTRAP_SERVERS, CLIENT_ID, REQUEST_TIMEOUT].contains(&key)
             || Providers::is_setting(key)
             || self.security.uses(key)
+            // A consumer or a producer that would not honour these refuses to start.
+            || self.needs_read_committed && ends_as(key, ISOLATION_LEVEL)
+            || self.transactional_id.is_some() && ends_as(key, TRANSACTIONAL_ID)
     }
 }
 

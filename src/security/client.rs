@@ -94,15 +94,6 @@ impl ClientSecurity {
                 let problem = format!("this has no effect without {PROTOCOL}");
                 return Err(SecurityError::new(key, problem));
             }
-            let is_store = ["location", "key", "certificates"]
-                .iter()
-                .any(|it| key.ends_with(it));
-            let is_idle = (is_tls && is_store && !protocol.has_tls())
-                || ([JAAS, PASSWORD].contains(&&**key) && !protocol.has_sasl());
-            if is_idle && !value.trim().is_empty() {
-                let problem = format!("this has no effect, since {PROTOCOL} is {protocol}");
-                return Err(SecurityError::new(key, problem));
-            }
         }
         Ok(Self {
             tls: protocol.has_tls().then(|| connector(&get)).transpose()?,

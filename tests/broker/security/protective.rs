@@ -106,14 +106,10 @@ fn each_stops_a_client() {
         ),
         (
             "topic list",
-            "security.protocol=PLAINTEXT\nssl.truststore.location=/ca",
+            "ssl.truststore.location=/ca",
             "ssl.truststore",
         ),
-        (
-            "topic list",
-            "security.protocol=PLAINTEXT\nsasl.password=hers",
-            "sasl.password",
-        ),
+        ("topic list", "sasl.password=hers", "sasl.password"),
         (
             "consume t -e",
             "isolation.level=read_committed",
@@ -147,8 +143,17 @@ fn each_stops_a_client() {
             "--isolation-level",
         ),
     ] {
-        shell.fails(&with(command, lines), 1, key);
+        let errors = shell.run(&with(command, lines), b"", 1);
+        assert!(
+            errors.contains(key) && !errors.contains("warning"),
+            "{errors}"
+        );
     }
+    let unused = "security.protocol=PLAINTEXT\nssl.truststore.location=/ca\nsasl.password=hers";
+    shell.warns(
+        &with("topic list", unused),
+        "not ssl.truststore.location, sasl.password",
+    );
     let shared = "acks=all\nproducer.security.protocol=PLAINTEXT\n\
                   consumer.isolation.level=read_committed\n\
                   isolation.level=read_committed\ntransactional.id=mine\n\
