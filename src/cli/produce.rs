@@ -188,7 +188,7 @@ impl Args {
                 break;
             }
             progress.set(deliveries.written);
-            let line = line.strip_suffix(b"\n").unwrap_or(&line);
+            let line = content_of(&line, number == 1);
             // A person often presses Enter once more before Ctrl-D.
             if is_typed && line.is_empty() && !self.empty_is_null {
                 held_blanks.push(number);
@@ -292,6 +292,13 @@ impl Args {
                 .map_or(record, |partition| record.partition(partition)),
         )
     }
+}
+
+/// A line without its LF or CRLF, and a file's first line without a UTF-8 byte-order mark.
+fn content_of(line: &[u8], is_first: bool) -> &[u8] {
+    let unmarked = line.strip_prefix("\u{feff}".as_bytes());
+    let line = unmarked.filter(|_| is_first).unwrap_or(line);
+    (line.strip_suffix(b"\r\n").or(line.strip_suffix(b"\n"))).unwrap_or(line)
 }
 
 fn note_creation(producer: &Producer, topic: &str) {

@@ -3,8 +3,11 @@
 //! Bytes that are UTF-8 are a string under `key`, `value` or a header's `name`. Any others go under
 //! `key_base64`, `value_base64` or `name_base64`. Null stays null.
 
+use std::fmt::Display;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value, json};
 
@@ -41,25 +44,34 @@ impl From<Record<'_>> for OwnedRecord {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object with a key and a value")]
 struct RecordJson {
-    topic: Option<String>,
-    partition: Option<i32>,
-    offset: Option<i64>,
-    timestamp_ms: Option<i64>,
+    topic: Option<Value>,
+    partition: Option<Value>,
+    offset: Option<Value>,
+    timestamp_ms: Option<Value>,
     key: Option<Value>,
-    key_base64: Option<String>,
+    key_base64: Option<Value>,
     #[serde(default, deserialize_with = "even_if_null")]
     value: Option<Value>,
-    value_base64: Option<String>,
-    headers: Option<Vec<HeaderJson>>,
+    value_base64: Option<Value>,
+    headers: Option<Value>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a header with a name and a value")]
 struct HeaderJson {
     name: Option<Value>,
-    name_base64: Option<String>,
+    name_base64: Option<Value>,
     value: Option<Value>,
-    value_base64: Option<String>,
+    value_base64: Option<Value>,
+}
+
+/// Gives a field its type. serde's own error would have a column, but not the field's name.
+fn typed<T: DeserializeOwned>(
+    name: impl Display,
+    field: Option<Value>,
+) -> Result<Option<T>, String> {
+    serde_json::from_value(field.unwrap_or_default())
+        .map_err(|error| format!("\"{name}\": {error}"))
 }
 
 fn even_if_null<'de, D: Deserializer<'de>>(field: D) -> Result<Option<Value>, D::Error> {
@@ -110,12 +122,13 @@ impl OwnedRecord {
             let name = bytes("name", it.name, it.name_base64)?.ok_or("a header has no name")?;
             Ok((name, bytes("value", it.value, it.value_base64)?))
         };
-        let headers = json.headers.into_iter().flatten().map(header);
+        let headers: Option<Vec<HeaderJson>> = typed("headers", json.headers)?;
+        let headers = headers.into_iter().flatten().map(header);
         Ok(Self {
-            topic: json.topic,
-            partition: json.partition,
-            offset: json.offset,
-            timestamp_ms: json.timestamp_ms,
+            topic: typed("topic", json.topic)?,
+            partition: typed("partition", json.partition)?,
+            offset: typed("offset", json.offset)?,
+            timestamp_ms: typed("timestamp_ms", json.timestamp_ms)?,
             key: bytes("key", json.key, json.key_base64)?,
             value: bytes("value", json.value, json.value_base64)?,
             headers: headers.collect::<Result<_, String>>()?,
@@ -151,8 +164,9 @@ fn fields(named: [(&str, Option<&[u8]>); 2]) -> Map<String, Value> {
 fn bytes(
     name: &str,
     text: Option<Value>,
-    base64: Option<String>,
+    base64: Option<Value>,
 ) -> Result<Option<Vec<u8>>, String> {
+    let base64: Option<String> = typed(format_args!("{name}_base64"), base64)?;
     match (text.unwrap_or_default(), base64) {
         (Value::Null, None) => Ok(None),
         (Value::Null, Some(encoded)) => (STANDARD.decode(encoded).map(Some))

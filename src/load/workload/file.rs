@@ -123,6 +123,14 @@ mod tests {
     }
 
     #[test]
+    fn a_switch_is_read_in_any_of_yamls_spellings() {
+        for (text, is_on) in [("False", false), ("no", false), ("TRUE", true)] {
+            let workload = parsed(&format!("idempotent: {text}")).unwrap();
+            assert_eq!(workload.is_idempotent(), is_on, "{text}");
+        }
+    }
+
+    #[test]
     fn a_mistake_is_named_with_its_line() {
         for (text, parts) in [
             ("rate: 1\nlinger: 5\n", ["linger", "line 2"]),

@@ -19,8 +19,8 @@ pub use self::file::built_in_names;
 pub use self::record_sizes::RecordSizes;
 pub(super) use self::record_sizes::WeightedSize;
 pub use self::sweep::{Sweep, SweepCase};
-use self::values::Text;
 pub use self::values::{Count, Size, TimeSpan};
+use self::values::{Switch, Text};
 use super::Error;
 use super::stamp::KEY_BYTES;
 use crate::client::{Acks, AcquireMode, Compression, GroupProtocol};
@@ -165,7 +165,7 @@ settings! {
     /// 0, 1 or all
     acks: Text<Acks> = "all", "ACKS";
     /// Whether producers are idempotent, where acks and in-flight allow it
-    idempotent: bool = "true", "BOOL";
+    idempotent: Switch = "true", "BOOL";
     /// Records in each transaction; 0 uses none
     transaction_records: Count = "0", "N";
     /// The share of transactions that are aborted, whose records no reader may see
@@ -299,7 +299,7 @@ impl Workload {
     }
 
     pub(super) fn is_idempotent(&self) -> bool {
-        self.idempotent && self.acks.0 == Acks::All && self.in_flight <= 5
+        self.idempotent.0 && self.acks.0 == Acks::All && self.in_flight <= 5
     }
 
     pub(super) fn has_transactions(&self) -> bool {

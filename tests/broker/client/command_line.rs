@@ -58,7 +58,7 @@ fn lines_go_in_and_come_out_from_any_position() {
     let shell = Shell(address);
     shell.run("produce words -z zstd", b"one\n\nthree\r\nlast", 0);
     for (options, expected) in [
-        ("-e", "one\n\nthree\r\nlast\n"),
+        ("-e", "one\n\nthree\nlast\n"),
         ("-n 1", "one\n"),
         ("-n 0", ""),
         ("-e -p 0 --from 3", "last\n"),
@@ -74,8 +74,23 @@ fn lines_go_in_and_come_out_from_any_position() {
     }
     shell.fails("consume words --from 5", 1, "offset out of range");
     shell.fails("consume words -e --from 5", 1, "offset out of range");
+    shell.fails("consume words --from 15M", 2, "m for minutes, or months");
     shell.fails("consume words -p 1", 1, "no such partition");
     shell.fails("consume missing", 1, "unknown topic");
+}
+
+#[test]
+fn a_file_from_windows_gives_the_same_records_and_json_keeps_a_carriage_return() {
+    let (_broker, address) = start();
+    let shell = Shell(address);
+    let lines = "\u{feff}alice:zürich\r\nbob:\r\nin:si\rde\r\r\n";
+    shell.run("produce t -K : --empty-is-null", lines.as_bytes(), 0);
+    let records = shell.ok("consume t -e --json");
+    shell.run("produce copy --json", records.as_bytes(), 0);
+    assert_eq!(
+        shell.ok("consume copy -e --format %k=%v,%V"),
+        "alice=zürich,7\nbob=,-1\nin=si\rde\r,6\n"
+    );
 }
 
 #[test]

@@ -201,6 +201,8 @@ fn json_lines_are_replayed_exactly() {
         (r#"{"value":{"id":1}}"#, "must be a string"),
         (r#"{"value":"v","value_base64":"dg=="}"#, "both"),
         (r#"{"value_base64":"?"}"#, "not base64"),
+        (r#"{"value":"v","partition":"0"}"#, "\"partition\": "),
+        (r#"{"value":"v","headers":{"a":"b"}}"#, "\"headers\": "),
         ("{", "on one line"),
         ("[1]", "one object"),
     ] {
