@@ -418,7 +418,11 @@ fn check_pairs(
         if let Some(entry) =
             entry.filter(|_| !holds && !keys.iter().any(|key| entries.invalid.contains(*key)))
         {
-            findings.refuse(entry.error(format_args!("{first} {rule} {second}")));
+            // The error begins with the entry's key.
+            findings.refuse(match entries.effective.contains_key(first) {
+                true => entry.error(format_args!("{rule} {second}")),
+                false => entry.error(format_args!("{first} {rule} {second}")),
+            });
         }
     }
     let hosts = config

@@ -249,9 +249,9 @@ impl QuorumState {
                 self.leader.send_replace(leader);
             }
             // The vote in the journal may name a leader that is long gone. So announce a leader
-            // only once one of its entries is applied.
-            let is_at_work =
-                (metrics.last_applied).is_some_and(|last| *last.committed_leader_id() == term);
+            // only once one of its entries is applied. No node led the term imported from Kafka.
+            let is_at_work = term.node_id.node.0 >= 0
+                && (metrics.last_applied).is_some_and(|last| *last.committed_leader_id() == term);
             if is_at_work && announced.replace(term) != Some(term) && !self.config.is_alone() {
                 let node = term.node_id.node;
                 info!("node {node} is the controller (term {})", term.term);

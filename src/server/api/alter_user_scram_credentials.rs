@@ -9,7 +9,7 @@ use kafka_protocol::messages::{
 };
 
 use super::RequestContext;
-use super::admin::{self, denied};
+use super::admin::{self, denied, needs_super_user};
 use crate::metadata::{Command, Refusal, UserChange, record};
 use crate::protocol::ErrorCode;
 use crate::runtime;
@@ -27,7 +27,8 @@ pub(super) async fn handle(
     let (mut names, mut changes) = (Vec::new(), Vec::new());
     for ((name, mechanism, new), unique) in asked {
         let checked = authorized.clone().and(unique.map_err(admin::as_duplicate));
-        let checked = checked.and_then(|()| cx.authorize_credential(name).map_err(denied));
+        let checked =
+            checked.and_then(|()| cx.authorize_credential(name).map_err(needs_super_user));
         changes.push(checked.and_then(|()| change(name, mechanism, new)));
         names.push(name.clone());
         runtime::yield_if_needed().await;

@@ -84,6 +84,14 @@ pub(super) fn denied(code: ErrorCode) -> Refusal {
     Refusal::new(code, "No ACL allows this.")
 }
 
+/// A denial by a broker that has no authorizer, and so no ACLs.
+pub(super) fn needs_super_user(code: ErrorCode) -> Refusal {
+    Refusal::new(
+        code,
+        "Without an authorizer, this takes a user in super.users.",
+    )
+}
+
 /// Refuses a change that a node of an earlier release could not read.
 pub(super) fn require_format_2(cx: &RequestContext) -> Result<(), Refusal> {
     let problem = "This needs every node upgraded, and all of them running at once since.";

@@ -138,7 +138,7 @@ async fn prepare(
             let config = change.config_after(&image)?;
             // Without ACLs anyone may change settings, and must not become a node by a trust store.
             if !config.has_authorizer() && reconfigure::changes_stores(image.local(), &config) {
-                cx.authorize_operator().map_err(denied)?;
+                cx.authorize_operator().map_err(super::needs_super_user)?;
             }
             let check = move || reconfigure::check(&node, image.local(), &config);
             runtime::unblock(check).await.map_err(invalid_request)?;
