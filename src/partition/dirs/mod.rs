@@ -1,4 +1,4 @@
-//! A broker with several directories. `docs/storage.md` has the rules.
+//! A broker with several directories. `docs/disks.md` has the rules.
 //!
 //! | Module | Job |
 //! |---|---|
