@@ -63,7 +63,7 @@ impl From<ResetError> for ApiError {
         match error {
             ResetError::Client(error) => error.into(),
             ResetError::NoSuchGroup(_) => Self::not_found(error),
-            ResetError::HasMembers(..) | ResetError::Outdated(_) => {
+            ResetError::HasMembers(..) | ResetError::NotEmpty(..) | ResetError::Outdated(_) => {
                 Self::new(StatusCode::CONFLICT, error)
             }
             _ => Self::invalid(error),

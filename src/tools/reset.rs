@@ -45,6 +45,9 @@ pub enum ResetError {
     NotShareGroup(String),
     #[error("group {0} has {1} active member(s); stop them first")]
     HasMembers(String, usize),
+    /// For a group whose members cannot be counted, with its state.
+    #[error("group {0} is {1}, and not Empty; stop its members first")]
+    NotEmpty(String, String),
     #[error("group {0} has no offsets")]
     NoOffsets(String),
     #[error("the group has no offset in {0}, so its next record is not known")]
@@ -110,6 +113,9 @@ fn current_state(admin: &mut Admin, id: &str) -> Result<(bool, usize, Offsets), 
             false => error.into(),
         }
     })?;
+    if group.error.is_some() && group.info.state != "Empty" {
+        return Err(ResetError::NotEmpty(group.info.id, group.info.state));
+    }
     let offsets = (group.offsets.into_iter()).map(|it| (it.partition, it.start_offset));
     let members = group.info.members.len();
     Ok((group.info.is_share_group(), members, offsets.collect()))
@@ -256,6 +262,8 @@ fn bound_reached(asked: Position, log: &Range<i64>, found: i64) -> Option<(Strin
         Position::Offset(offset) if offset < found => {
             (format!("offset {offset} is before the start"), "start")
         }
+        // An empty log has only one position, whatever the time.
+        Position::Time(_) if log.is_empty() => return None,
         Position::Time(_) if found >= log.end => {
             ("no record is from that time or later".to_owned(), "end")
         }

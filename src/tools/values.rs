@@ -63,7 +63,21 @@ pub fn parse_time(text: &str) -> Result<i64, String> {
     let time_ms = (text.strip_prefix('@').and_then(parse_offset))
         .or_else(|| calendar_time_ms(text))
         .or_else(ago);
-    (time_ms.map(|time_ms| time_ms.max(0))).ok_or_else(|| format!("expected {TIME_FORMS}"))
+    (time_ms.map(|time_ms| time_ms.max(0))).ok_or_else(|| why_no_time(text, ""))
+}
+
+/// `other_forms` are those that would have been taken besides a time.
+fn why_no_time(text: &str, other_forms: &str) -> String {
+    (refuse_capital_m(text.strip_suffix(" ago").unwrap_or(text)).err())
+        .unwrap_or_else(|| format!("expected {other_forms}{TIME_FORMS}"))
+}
+
+/// The library reads `M` as months, which nobody who means minutes would notice.
+fn refuse_capital_m(text: &str) -> Result<(), String> {
+    match text.contains('M') && humantime::parse_duration(text).is_ok() {
+        true => Err("M is ambiguous; write m for minutes, or months".to_owned()),
+        false => Ok(()),
+    }
 }
 
 fn calendar_time_ms(text: &str) -> Option<i64> {
@@ -99,7 +113,7 @@ pub fn parse_position(text: &str) -> Result<Position, String> {
         "end" | "latest" => Ok(Position::End),
         text => (parse_offset(text).map(Position::Offset))
             .or_else(|| parse_time(text).ok().map(Position::Time))
-            .ok_or_else(|| format!("expected start, end, an offset, {TIME_FORMS}")),
+            .ok_or_else(|| why_no_time(text, "start, end, an offset, ")),
     }
 }
 
@@ -150,10 +164,7 @@ pub fn parse_setting(name: &str, typed: &str) -> Result<String, String> {
 }
 
 fn count_time(text: &str, unit_ms: u64, unit_name: &str) -> Result<u128, String> {
-    // The library reads `M` as months, which nobody who means minutes would notice.
-    if text.contains('M') {
-        return Err("write min for minutes, or months".to_owned());
-    }
+    refuse_capital_m(text)?;
     let time = humantime::parse_duration(text)
         .map_err(|_| format!("expected {unit_name}, or a duration such as 90s, 12h or 7d"))?;
     let unit_ns = Duration::from_millis(unit_ms).as_nanos();

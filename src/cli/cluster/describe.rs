@@ -70,14 +70,20 @@ struct Awaited {
     brokers: Vec<i32>,
     /// Whether all must return, so that their logs can be compared. Otherwise any one is enough.
     needs_all: bool,
+    /// They are live, and report that their logs are lost, damaged or offline.
+    needs_repair: bool,
 }
 
 impl Awaited {
     fn in_words(&self) -> String {
-        match (self.brokers.len(), self.needs_all) {
+        let brokers = match (self.brokers.len(), self.needs_all) {
             (1, _) => format!("broker {}", self.brokers[0]),
             (_, true) => format!("all of brokers {}", ids(&self.brokers)),
             (_, false) => format!("any of brokers {}", ids(&self.brokers)),
+        };
+        match self.needs_repair {
+            true => format!("a repair on {brokers}"),
+            false => brokers,
         }
     }
 }
@@ -105,6 +111,7 @@ fn find_awaited(
     admin: &mut Admin,
     leaderless: &mut [PartitionSummary],
     brokers: &[BrokerSummary],
+    damaged: &[DamagedReplica],
 ) -> Result<(), Error> {
     let topics = BTreeSet::from_iter(leaderless.iter().map(|it| it.topic.as_str()));
     let sets = match admin.eligible_leaders(&Vec::from_iter(topics)) {
@@ -128,12 +135,20 @@ fn find_awaited(
             (true, []) => each.replicas.clone(),
             (true, last_known) => last_known.to_vec(),
         };
+        let is_damaged = |id: &i32| {
+            let replica = (each.topic.as_str(), each.partition, *id);
+            (damaged.binary_search_by(|it| (&*it.topic, it.partition, it.broker).cmp(&replica)))
+                .is_ok()
+        };
         // If all are up, it waits for a log that is damaged or still loading.
         if awaited.iter().any(is_down) {
             awaited.retain(is_down);
+        } else if needs_all && awaited.iter().any(is_damaged) {
+            awaited.retain(is_damaged);
         }
         awaited.sort_unstable();
         each.waits_for = Some(Awaited {
+            needs_repair: awaited.iter().all(is_damaged),
             brokers: awaited,
             needs_all,
         });
@@ -187,7 +202,7 @@ impl Description {
             }
         }));
         let mut leaderless = partitions_where(&topics, |it| it.leader.is_none());
-        find_awaited(admin, &mut leaderless, &brokers)?;
+        find_awaited(admin, &mut leaderless, &brokers, &health.damaged)?;
         Ok(Self {
             id: health.cluster.cluster_id,
             auto_rebalance: health.cluster.rebalances_by_itself,
@@ -304,7 +319,7 @@ impl Description {
                 *behind.entry(id).or_insert(0) += 1;
             }
         }
-        for (awaited, count) in waiting {
+        for (awaited, count) in &waiting {
             writeln!(
                 out,
                 "  {count} leaderless, waiting for {}",
@@ -313,6 +328,13 @@ impl Description {
         }
         for (id, count) in behind {
             writeln!(out, "  {count} under-replicated, without broker {id}")?;
+        }
+        if waiting.keys().any(|it| it.needs_repair) {
+            writeln!(
+                out,
+                "\nA repair is needed where the broker is live, but its copy is lost, damaged or on an offline disk.\n\
+                 Bring the disk or the files back, accept the loss with `hayase repair`, or delete the topic."
+            )?;
         }
         Ok(())
     }

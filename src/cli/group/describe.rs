@@ -104,6 +104,9 @@ impl LagArgs {
     ) -> Result<(), Stop> {
         let group = &self.measure(admin, |admin| Ok(vec![lag::one_group(admin, id)?]))?[0];
         let (info, is_share) = (&group.info, group.info.is_share_group());
+        if let Some(error) = &group.error {
+            print_note(format_args!("note: {error}"));
+        }
         if !is_share {
             group.partitions.iter().for_each(warn_if_outside_log);
         }
@@ -113,7 +116,8 @@ impl LagArgs {
             });
             let partitions = (group.partitions.iter())
                 .map(|each| self.with_time(partition_json(each, is_share), each.lag_ms));
-            let mut report = self.group_json(group, members.collect());
+            let members = group.error.is_none().then(|| Vec::from_iter(members));
+            let mut report = self.group_json(group, json!(members));
             report["assignor"] = json!(Some(&info.assignor).filter(|name| !name.is_empty()));
             report["partitions"] = partitions.collect();
             return Ok(json(out, &report)?);

@@ -10,8 +10,8 @@ use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListO
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestGroup;
 use kafka_protocol::messages::offset_fetch_response::OffsetFetchResponseGroup;
 use kafka_protocol::messages::{
-    ConsumerGroupDescribeRequest, DescribeGroupsRequest, GroupId, ListOffsetsRequest,
-    OffsetFetchRequest, ShareGroupDescribeRequest,
+    ConsumerGroupDescribeRequest, DescribeGroupsRequest, GroupId, ListGroupsRequest,
+    ListOffsetsRequest, OffsetFetchRequest, ShareGroupDescribeRequest,
 };
 
 use super::share_groups::{read_share_offsets, share_offsets_request};
@@ -37,6 +37,16 @@ impl GroupOffsets {
             error: Some(error),
         }
     }
+
+    /// For a group of a kind that cannot be described.
+    fn without_members(group: &ListedGroup, offsets: Vec<ShareOffset>) -> Self {
+        let kind = &group.group_type;
+        let why = format!("the members of a group of type {kind} cannot be described");
+        Self {
+            offsets,
+            ..Self::failed(group, Error::config(why))
+        }
+    }
 }
 
 /// By group id. A group that a reply had an error for is left out.
@@ -51,7 +61,22 @@ fn committed((partition, offset): (TopicPartition, i64)) -> ShareOffset {
 }
 
 impl Admin {
+    /// One group of any kind. If it does not exist, the error's code is 69.
     pub(crate) fn group_offsets(&mut self, id: &str) -> Result<GroupOffsets, Error> {
+        let missing = match self.described_group_offsets(id) {
+            Err(error) if error.refused_with() == Some(ErrorCode::GroupIdNotFound) => error,
+            outcome => return outcome,
+        };
+        // Kafka answers so for a group of another kind too, and only ListGroups tells the two apart.
+        let listed = self.ask_once(AdminTarget::Coordinator(id), &ListGroupsRequest::default());
+        let group = (listed.iter().flat_map(|reply| &reply.groups))
+            .find(|it| it.group_id.as_str() == id && !GroupKind::of_listed(it).can_be_described())
+            .ok_or(missing)?;
+        let offsets = self.committed_offsets(id)?.into_iter().map(committed);
+        Ok(GroupOffsets::without_members(group, offsets.collect()))
+    }
+
+    fn described_group_offsets(&mut self, id: &str) -> Result<GroupOffsets, Error> {
         let info = self.group(id)?;
         let offsets = match info.kind {
             GroupKind::Share => self.share_offsets(id)?,
@@ -109,18 +134,12 @@ impl Admin {
                     offsets,
                     error: None,
                 }),
-                (None, offsets) if kind == GroupKind::Other => {
-                    let why = format!(
-                        "the members of a group of type {} cannot be described",
-                        each.group_type
-                    );
-                    Ok(GroupOffsets {
-                        offsets: offsets.unwrap_or_default(),
-                        ..GroupOffsets::failed(each, Error::config(why))
-                    })
-                }
+                (None, offsets) if !kind.can_be_described() => Ok(GroupOffsets::without_members(
+                    each,
+                    offsets.unwrap_or_default(),
+                )),
                 // It has moved or changed its kind, or the broker is too old for batches.
-                _ => self.group_offsets(id),
+                _ => self.described_group_offsets(id),
             };
             groups.push(match described {
                 Ok(group) => group,
@@ -156,7 +175,7 @@ impl Admin {
                 let groups = self.ask_once(target, &request)?.groups.into_iter();
                 groups.flat_map(GroupInfo::of_share).collect()
             }
-            GroupKind::Other => Vec::new(),
+            GroupKind::Streams | GroupKind::Other => Vec::new(),
         };
         Ok(infos.into_iter().map(|it| (it.id.clone(), it)).collect())
     }

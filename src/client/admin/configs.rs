@@ -146,7 +146,7 @@ impl Admin {
         self.edit_config(resource, edits(changes), true)
     }
 
-    /// Changes one of the defaults for all brokers.
+    /// Changes one of the settings for the whole cluster that only Hayase has.
     pub(crate) fn edit_cluster_config(&mut self, key: &str, edit: &Edit) -> Result<(), Error> {
         let change = match edit {
             Edit::Set(value) => (key, OPERATION_SET, Some(&**value)),
@@ -154,7 +154,15 @@ impl Admin {
             Edit::Append(value) => (key, OPERATION_APPEND, Some(&**value)),
             Edit::Subtract(value) => (key, OPERATION_SUBTRACT, Some(&**value)),
         };
-        self.edit_config(ConfigResource::Cluster, [change].into_iter(), false)
+        let edited = self.edit_config(ConfigResource::Cluster, [change].into_iter(), false);
+        // Kafka has no error code of its own for this.
+        edited.map_err(
+            |error| match error.to_string().contains("Unknown config name") {
+                true => error
+                    .with_hint("this needs a Hayase cluster, since Apache Kafka lacks the feature"),
+                false => error,
+            },
+        )
     }
 
     /// Each edit is a key, an operation and its operand.

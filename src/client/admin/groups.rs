@@ -40,17 +40,24 @@ pub(crate) enum GroupKind {
     Classic,
     Consumer,
     Share,
-    /// Such as a streams group of Kafka's.
+    /// Only Kafka has these.
+    Streams,
     Other,
 }
 
 impl GroupKind {
+    /// Whether this client can ask for the members of such a group.
+    pub(super) fn can_be_described(self) -> bool {
+        !matches!(self, Self::Streams | Self::Other)
+    }
+
     /// Before version 5, ListGroups gives no type.
     pub(super) fn of_listed(group: &ListedGroup) -> Self {
         match group.group_type.to_ascii_lowercase().as_str() {
             "" | "classic" => Self::Classic,
             "consumer" => Self::Consumer,
             "share" => Self::Share,
+            "streams" => Self::Streams,
             _ => Self::Other,
         }
     }
@@ -60,6 +67,7 @@ impl GroupKind {
             Self::Classic => "classic",
             Self::Consumer => "consumer",
             Self::Share => "share",
+            Self::Streams => "streams",
             Self::Other => "other",
         }
     }

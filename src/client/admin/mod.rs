@@ -75,6 +75,7 @@ impl BrokerInfo {
 #[derive(Clone, Copy)]
 enum AdminTarget<'a> {
     Any,
+    /// The broker that Metadata names as such. If that is out of reach, any: brokers forward changes.
     Controller,
     Broker(i32),
     Coordinator(&'a str),
@@ -182,12 +183,13 @@ impl Admin {
     /// Sends `request` until `read` accepts the response or returns an error that is not retriable.
     fn call<R: ClientRequest + Clone, T>(
         &mut self,
-        target: AdminTarget<'_>,
+        wanted: AdminTarget<'_>,
         effect: Effect,
         request: &R,
         mut read: impl FnMut(R::Response) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let deadline = Instant::now() + self.config.request_timeout;
+        let (mut target, mut obstacle) = (wanted, None::<Error>);
         loop {
             let outcome = self
                 .route(target, deadline)
@@ -209,11 +211,21 @@ impl Admin {
                         && !error.outcome_unknown() =>
                 {
                     if Instant::now() + RETRY_BACKOFF >= deadline {
-                        return Err(match error.kind() {
-                            ErrorKind::Timeout => error,
+                        return Err(match (error.kind(), obstacle) {
+                            (ErrorKind::Timeout, None) => error,
+                            (ErrorKind::Timeout, Some(earlier)) => {
+                                error.with_hint(format_args!("before that, {earlier}"))
+                            }
                             _ => Error::timeout("retrying", Some(&error)),
                         });
                     }
+                    target = match (wanted, error.refused_with()) {
+                        (AdminTarget::Controller, None) => AdminTarget::Any,
+                        // Brokers that use ZooKeeper do not forward.
+                        (_, Some(ErrorCode::NotController)) => wanted,
+                        _ => target,
+                    };
+                    obstacle = Some(error);
                     std::thread::sleep(RETRY_BACKOFF);
                 }
                 outcome => return outcome,
@@ -281,7 +293,8 @@ impl Admin {
                 return match reply {
                     Ok(body) => body.decode::<R>(),
                     Err(error) if !error.is_transient() => Err(error),
-                    Err(_) if now >= deadline => Err(Error::timeout("waiting for a reply", None)
+                    Err(_) if now >= deadline => Err(self
+                        .timeout("waiting for a reply from", link)
                         .with_outcome_unknown(effect == Effect::NotIdempotent)),
                     Err(error) => Err(error.with_outcome_unknown(effect == Effect::NotIdempotent)),
                 };
@@ -292,12 +305,16 @@ impl Admin {
             } else if !sent && let Some(error) = self.cluster.last_error() {
                 return Err(error.clone());
             } else if now >= deadline {
-                return Err(Error::timeout("connecting", None));
+                return Err(self.timeout("connecting to", link));
             }
             self.cluster.transmit(&mut self.poller, now, Some(deadline));
             self.poller.wait(self.config.request_timeout)?;
             self.cluster.receive(&mut self.poller, Instant::now());
         }
+    }
+
+    fn timeout(&self, doing: &str, link: LinkId) -> Error {
+        Error::timeout(&format!("{doing} {}", self.cluster.address(link)), None)
     }
 
     fn timeout_ms(&self) -> i32 {

@@ -98,7 +98,7 @@ interface GroupRow {
   id: string;
   kind: string;
   state: string;
-  members: number;
+  members: number | null;
   topics: number;
   lag: number | null;
   lag_ms: number | null;

@@ -191,6 +191,11 @@ impl GroupSample {
         group.offsets.splice(..0, kept);
     }
 
+    /// `None` if the members could not be described.
+    pub fn member_count(&self) -> Option<usize> {
+        self.error.is_none().then_some(self.members.len())
+    }
+
     fn recent_denial(&self) -> Option<Instant> {
         (self.denied_at).filter(|at| self.sampled_at - *at < DENIED_GROUP_INTERVAL)
     }

@@ -4,6 +4,7 @@ use hayase::client::{ProducerRecord, TopicPartition, TransactionalConfig, Transa
 use hayase::protocol::batch::Compression;
 use serde_json::json;
 
+use super::mock::{Mock, STREAMS_GROUP};
 use super::{create, start, write_numbers};
 use crate::monitoring::Http;
 use crate::support::*;
@@ -311,4 +312,52 @@ fn open_and_hanging_transactions_are_told_apart_and_aborted() {
         ""
     );
     assert_eq!(shell.json("transaction list --open"), json!([]));
+}
+
+#[test]
+fn a_change_goes_to_another_broker_if_the_controller_is_down() {
+    let mock = Mock::start(1);
+    // Bound, so that nothing else takes the port, but not listening.
+    let dead = tokio::net::TcpSocket::new_v4().unwrap();
+    dead.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    mock.state().addresses.push(dead.local_addr().unwrap());
+    mock.state().controller = 3;
+    Shell(mock.address()).fails("topic create x", 1, "request timed out (error 7)");
+}
+
+#[test]
+fn a_streams_group_has_its_lag_and_is_reset_only_when_empty() {
+    let mock = Mock::start(1);
+    mock.state().streams_state = "Stable";
+    let shell = Shell(mock.address());
+    let group = shell.json(&format!("group describe {STREAMS_GROUP}"));
+    assert_eq!(
+        json!([group["protocol"], group["lag"], group["members"]]),
+        json!(["streams", 7, null])
+    );
+    shell.fails("group describe absent", 1, "group id not found");
+    let reset = format!("group reset {STREAMS_GROUP} --to start");
+    shell.fails(&reset, 1, "stop its members first");
+    mock.state().streams_state = "Empty";
+    let planned = &shell.json(&reset)["partitions"][0];
+    assert_eq!(
+        json!([planned["current_offset"], planned["new_offset"]]),
+        json!([3, 0])
+    );
+}
+
+#[test]
+fn a_reset_to_a_time_has_no_warning_for_an_empty_partition() {
+    let (_broker, address) = start();
+    let shell = Shell(address);
+    shell.ok("topic create t -p 2");
+    shell.run("produce t -p 1", b"one\n", 0);
+    let reset = shell
+        .command("group reset g -t t --create --to 2h")
+        .output();
+    let errors = String::from_utf8(reset.unwrap().stderr).unwrap();
+    assert!(
+        errors.contains("warning: t-1") && !errors.contains("t-0"),
+        "{errors}"
+    );
 }

@@ -20,9 +20,10 @@ use kafka_protocol::messages::metadata_response::{
 use kafka_protocol::messages::produce_response::{PartitionProduceResponse, TopicProduceResponse};
 use kafka_protocol::messages::*;
 
-use crate::support::{stored_records, text, topic_name};
+use crate::support::{message, stored_records, text, topic_name};
 
 pub const TOPIC: &str = "mock";
+pub const STREAMS_GROUP: &str = "counter";
 const BROKERS: usize = 3;
 
 /// What befalls one produced batch.
@@ -73,7 +74,11 @@ pub struct State {
     pub arrivals: Vec<(ApiKey, Instant)>,
     /// The replies to DeleteAcls, in turn.
     pub acl_deletions: VecDeque<DeleteAclsResponse>,
-    addresses: Vec<SocketAddr>,
+    /// The state of [`STREAMS_GROUP`], which has committed offset 3 of 10 in partition 0.
+    pub streams_state: &'static str,
+    pub controller: i32,
+    /// Where Metadata says that the brokers are.
+    pub addresses: Vec<SocketAddr>,
     stopped: bool,
 }
 
@@ -189,6 +194,12 @@ impl State {
                     (ApiKey::Fetch, if throttles { 8 } else { 5 }),
                     (ApiKey::InitProducerId, 0),
                     (ApiKey::DeleteAcls, 1),
+                    (ApiKey::CreateTopics, 4),
+                    (ApiKey::FindCoordinator, 2),
+                    (ApiKey::DescribeGroups, 4),
+                    (ApiKey::ListGroups, 5),
+                    (ApiKey::OffsetFetch, 5),
+                    (ApiKey::ListOffsets, 2),
                 ];
                 let served = served.map(|(key, newest)| {
                     ApiVersion::default()
@@ -207,6 +218,41 @@ impl State {
             ApiKey::Produce => reply!(self.produce(node, decode_body(request).unwrap())?),
             ApiKey::Fetch => reply!(self.fetch(node, &decode_body(request).unwrap())),
             ApiKey::DeleteAcls => reply!(self.acl_deletions.pop_front()?),
+            ApiKey::CreateTopics => {
+                let result = message!(create_topics_response::CreatableTopicResult;
+                    error_code: ErrorCode::RequestTimedOut.code());
+                reply!(message!(CreateTopicsResponse; topics: vec![result]));
+            }
+            ApiKey::FindCoordinator => reply!(message!(FindCoordinatorResponse;
+                host: text("127.0.0.1"), port: self.addresses[0].port().into())),
+            // As Kafka answers for a streams group.
+            ApiKey::DescribeGroups => {
+                let group = message!(describe_groups_response::DescribedGroup;
+                    error_code: ErrorCode::GroupIdNotFound.code());
+                reply!(message!(DescribeGroupsResponse; groups: vec![group]));
+            }
+            ApiKey::ListGroups => {
+                let group = message!(list_groups_response::ListedGroup;
+                    group_id: GroupId(text(STREAMS_GROUP)), group_state: text(self.streams_state),
+                    protocol_type: text("streams"), group_type: text("streams"));
+                reply!(message!(ListGroupsResponse; groups: vec![group]));
+            }
+            ApiKey::OffsetFetch => {
+                let partition = message!(offset_fetch_response::OffsetFetchResponsePartition;
+                    committed_offset: 3);
+                let topic = message!(offset_fetch_response::OffsetFetchResponseTopic;
+                    name: topic_name(TOPIC), partitions: vec![partition]);
+                reply!(message!(OffsetFetchResponse; topics: vec![topic]));
+            }
+            ApiKey::ListOffsets => {
+                let asked: ListOffsetsRequest = decode_body(request).unwrap();
+                let is_for_end = asked.topics[0].partitions[0].timestamp == -1;
+                let partition = message!(list_offsets_response::ListOffsetsPartitionResponse;
+                    offset: if is_for_end { 10 } else { 0 });
+                let topic = message!(list_offsets_response::ListOffsetsTopicResponse;
+                    name: topic_name(TOPIC), partitions: vec![partition]);
+                reply!(message!(ListOffsetsResponse; topics: vec![topic]));
+            }
             other => panic!("{other:?} was not advertised"),
         }
         Some(out)
@@ -230,6 +276,7 @@ impl State {
             .with_partitions(partitions.collect());
         MetadataResponse::default()
             .with_brokers(brokers.collect())
+            .with_controller_id(BrokerId(self.controller))
             .with_topics(vec![topic])
     }
 

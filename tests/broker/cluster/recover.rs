@@ -94,6 +94,10 @@ fn the_survivor_serves_alone_and_the_cluster_grows_back() {
     }
     cluster.start_all();
     wait_for_members(&cluster, &[1, 2, 3], &[]);
+    wait_until("the lost partition to be explained", || {
+        let text = shell.ok("cluster describe");
+        text.contains("1 leaderless, waiting for a repair on")
+    });
     shell.ok("topic delete elsewhere");
     wait_until("the internal topics to grow", || {
         cluster.placement(OFFSETS_TOPIC, 0).isr == [1, 2, 3]

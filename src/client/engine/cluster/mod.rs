@@ -171,6 +171,10 @@ impl<T> ClusterClient<T> {
         link
     }
 
+    pub(in crate::client) fn address(&self, link: LinkId) -> &str {
+        &self.links[link.0].address
+    }
+
     pub(super) fn link_count(&self) -> usize {
         self.links.len()
     }
