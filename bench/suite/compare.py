@@ -33,7 +33,7 @@ from .tls import CIPHER, VERSION, Tls
 ON_ONE = [
     *["bulk", "fan-out", "backlog", "small", "compressed", "compressed-zstd", "unbatched", "keyed"],
     *["durable", "durable-1", "durable-100", "latency", "retention"],
-    *["queue", "queue-200"],
+    *["queue", "queue-200", *targets.EVERYDAY],
     *["partitions-10000", "sustained"],
 ]
 ON_THREE = ["replicated", "latency-replicated", "keyed-replicated"]

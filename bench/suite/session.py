@@ -25,7 +25,7 @@ Report = dict[str, Any]
 WRITES_MUCH = {
     *["bulk", "fan-out", "small", "backlog", "latency-half-peak", "compressed", "compressed-zstd"],
     *["durable", "durable-1", "durable-100", "retention", "retention-paced", "retention-none"],
-    *["replicated", "sustained"],
+    *["replicated", "sustained", "java-defaults", "skewed", "large-records", "one-partition"],
 }
 
 

@@ -15,6 +15,8 @@ HALF_PEAK = "latency-half-peak"
 # Hayase with fsync turned off.
 UNSYNCED = "unsynced"
 AGAINST_UNSYNCED = {"unbatched": 0.8, "keyed": 0.8}
+# Common shapes of traffic, which have the general target of twice Kafka's work.
+EVERYDAY = ["java-defaults", "skewed", "large-records", "one-partition", "connections", "topics"]
 WORK_TARGETS = {
     "bulk": 2,
     "fan-out": 2,
@@ -26,6 +28,7 @@ WORK_TARGETS = {
     "replicated": 4,
     "queue": 3,
     "queue-200": 3,
+    **dict.fromkeys(EVERYDAY, 2),
 }
 RATE_TARGETS = {"bulk": 1.5, "durable-1": 3, "durable-100": 15}
 FLOOR_TARGET = 1.15

@@ -5,15 +5,16 @@ from enum import Enum
 from functools import partial
 from typing import NamedTuple
 
-from launcher.system import HOST
+from launcher.system import HOST, ROOT
 
+from ..kafka import java_on
 from ..session import workload_file
 from .meter import Sample, measuring
 from .run import Run
 
 HEARTBEAT_MS = 100
 CROWD_TOPICS, GROUPS_PER_TOPIC = 500, 10
-CLIENTS = ["hayase", "kcat", "franz-go"]
+CLIENTS = ["hayase", "kcat", "franz-go", "java"]
 
 
 class Stage(Enum):
@@ -118,6 +119,12 @@ def large_records(run: Run) -> Sample:
     return round_trip(run, run.scaled(200 // run.factor), size, size * 5 // 4)
 
 
+def java_tool(run: Run, name: str, *arguments: object) -> list[object]:
+    java = java_on(run.brokers.session.load_core, "-Xmx512m -XX:+UseSerialGC")
+    target = ["--bootstrap-server", run.brokers.bootstrap, "--topic", run.topic]
+    return [*java, ROOT / "ci/kafka", "run", f"org.apache.kafka.tools.{name}", *target, *arguments]
+
+
 def writer(client: str, run: Run) -> list[object]:
     """Each has its defaults, with acks=all, idempotence and no compression."""
     target = ["-b", run.brokers.bootstrap]
@@ -125,6 +132,8 @@ def writer(client: str, run: Run) -> list[object]:
         "hayase": [run.brokers.session.binary, "produce", run.topic, *target],
         "kcat": ["kcat", "-P", "-t", run.topic, *target, "-X", "enable.idempotence=true"],
         "franz-go": run.franz("write"),
+        # The tool lingers for a second, and the client by itself for 5 ms.
+        "java": java_tool(run, "ConsoleProducer", "--command-property", "linger.ms=5"),
     }
     return commands[client]
 
@@ -135,6 +144,9 @@ def reader(client: str, run: Run, count: int) -> list[object]:
         "hayase": [run.brokers.session.binary, "consume", run.topic, *target, "-n", count],
         "kcat": ["kcat", "-C", "-q", "-t", run.topic, *target, "-c", count],
         "franz-go": run.franz("read", count=count),
+        "java": java_tool(
+            run, "consumer.ConsoleConsumer", "--from-beginning", "--max-messages", count
+        ),
     }
     return commands[client]
 

@@ -11,7 +11,7 @@ macro_rules! built_in {
     };
 }
 
-const BUILT_IN: [(&str, &str); 24] = built_in![
+const BUILT_IN: [(&str, &str); 30] = built_in![
     "bulk",
     "small",
     "unbatched",
@@ -35,7 +35,13 @@ const BUILT_IN: [(&str, &str); 24] = built_in![
     "sustained",
     "transactions",
     "queue",
-    "queue-200"
+    "queue-200",
+    "java-defaults",
+    "skewed",
+    "large-records",
+    "one-partition",
+    "connections",
+    "topics"
 ];
 
 /// Separated by commas.
