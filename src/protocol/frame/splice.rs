@@ -13,9 +13,9 @@ const FIRST_FLEXIBLE_VERSION: i16 = 12;
 
 /// Appends a Fetch response frame, except for the records that will be spliced into it.
 ///
-/// `spliced_bytes` has one length for each partition, in the response's order. Where that is 0 the
-/// partition's own `records` are encoded. Otherwise they must be empty, and the result has an entry:
-/// the index in `out` before which that many bytes belong. On failure nothing is appended.
+/// `spliced_bytes` has one length for each partition, in the response's order. For each that is not 0,
+/// the result has the index in `out` before which that many bytes belong. A partition's own `records`
+/// and `snapshot_id` are not encoded. On failure nothing is appended.
 pub fn encode_fetch_response(
     out: &mut BytesMut,
     correlation_id: i32,
@@ -43,28 +43,29 @@ pub fn encode_fetch_response(
             }
             put_length(out, topic.partitions.len(), flexible);
             for partition in &topic.partitions {
-                let start = out.len();
-                partition
-                    .encode(out, version)
-                    .map_err(FrameError::unencodable)?;
-                if let Some(length @ 1..) = lengths.next() {
-                    holes.push(open_hole(out, start, partition, version, length)?);
-                    total_spliced_bytes += length;
-                }
+                let length = lengths.next().unwrap_or(0);
+                let hole = put_partition(out, partition, version, length)?;
+                holes.extend((length > 0).then_some(hole));
+                total_spliced_bytes += length;
             }
             if flexible {
                 out.put_u8(0);
             }
         }
         if flexible {
-            put_tagged_fields(out, response, version)?;
+            let endpoints = &response.node_endpoints;
+            let has_endpoints = version >= 16 && !endpoints.is_empty();
+            out.put_u8(has_endpoints.into());
+            if has_endpoints {
+                put_tagged(out, 0, |out| put_array(out, endpoints, version, true))?;
+            }
         }
         Ok(total_spliced_bytes)
     })?;
     Ok(holes)
 }
 
-/// Like [`encode_fetch_response`], for partitions that all have empty `records`.
+/// Like [`encode_fetch_response`].
 pub fn encode_share_fetch_response(
     out: &mut BytesMut,
     correlation_id: i32,
@@ -73,8 +74,7 @@ pub fn encode_share_fetch_response(
     spliced_bytes: impl IntoIterator<Item = usize>,
 ) -> Result<Vec<usize>, FrameError> {
     fn put_all(out: &mut BytesMut, all: &[impl Encodable], version: i16) -> Result<(), FrameError> {
-        put_length(out, all.len(), true);
-        (all.iter().try_for_each(|it| it.encode(out, version))).map_err(FrameError::unencodable)?;
+        put_array(out, all, version, true)?;
         // Each such list ends its structure, which has no tagged fields.
         out.put_u8(0);
         Ok(())
@@ -102,7 +102,7 @@ pub fn encode_share_fetch_response(
                     data.acknowledge_error_code,
                     data.acknowledge_error_message.as_deref(),
                 )?;
-                (data.current_leader.encode(out, version)).map_err(FrameError::unencodable)?;
+                put_one(out, &data.current_leader, version)?;
                 let length = lengths.next().unwrap_or(0);
                 put_length(out, length, true);
                 holes.extend((length > 0).then_some(out.len()));
@@ -117,63 +117,69 @@ pub fn encode_share_fetch_response(
     Ok(holes)
 }
 
-/// Sets the records length of the partition at the end of `out`, which was encoded with no records.
-/// Returns the index in `out` where the records belong.
-fn open_hole(
+/// Encodes a partition as if it had `length` bytes of records, and returns where in `out` they belong.
+fn put_partition(
     out: &mut BytesMut,
-    start: usize,
-    partition: &PartitionData,
+    data: &PartitionData,
     version: i16,
     length: usize,
 ) -> Result<usize, FrameError> {
-    if partition.records.as_ref().is_some_and(|r| !r.is_empty()) {
-        return Err(FrameError::unencodable("a spliced partition has records"));
+    let flexible = version >= FIRST_FLEXIBLE_VERSION;
+    let mut fixed = [0; 30];
+    fixed[..4].copy_from_slice(&data.partition_index.to_be_bytes());
+    fixed[4..6].copy_from_slice(&data.error_code.to_be_bytes());
+    fixed[6..14].copy_from_slice(&data.high_watermark.to_be_bytes());
+    fixed[14..22].copy_from_slice(&data.last_stable_offset.to_be_bytes());
+    fixed[22..].copy_from_slice(&data.log_start_offset.to_be_bytes());
+    out.extend_from_slice(&fixed[..if version >= 5 { 30 } else { 22 }]);
+    match &data.aborted_transactions {
+        Some(aborted) => put_array(out, aborted, version, flexible)?,
+        None if flexible => out.put_u8(0),
+        None => out.put_i32(-1),
     }
-    if version < FIRST_FLEXIBLE_VERSION {
-        out.truncate(out.len() - size_of::<i32>());
-        put_length(out, length, false);
-        return Ok(out.len());
+    if version >= 11 {
+        out.put_i32(data.preferred_read_replica.0);
     }
-    // The index, the error, three offsets and the preferred replica.
-    const FIXED_BYTES: usize = 4 + 2 + 3 * 8 + 4;
-    let aborted = partition
-        .aborted_transactions
-        .as_deref()
-        .unwrap_or_default();
-    let mut length_at = start + FIXED_BYTES + (aborted.len() + 1).ilog2() as usize / 7 + 1;
-    for transaction in aborted {
-        length_at += transaction
-            .compute_size(version)
-            .map_err(FrameError::unencodable)?;
+    put_length(out, length, flexible);
+    let hole = out.len();
+    if flexible {
+        let (diverging, leader) = (&data.diverging_epoch, &data.current_leader);
+        let diverges = (diverging.epoch, diverging.end_offset) != (-1, -1);
+        let has_leader = (leader.leader_id.0, leader.leader_epoch) != (-1, -1);
+        out.put_u8(u8::from(diverges) + u8::from(has_leader));
+        if diverges {
+            put_tagged(out, 0, |out| put_one(out, diverging, version))?;
+        }
+        if has_leader {
+            put_tagged(out, 1, |out| put_one(out, leader, version))?;
+        }
     }
-    // Tagged fields follow the old one-byte length. Append the new one and rotate it into place.
-    let tags_bytes = out.len() - length_at - 1;
-    out.copy_within(length_at + 1.., length_at);
-    out.truncate(length_at + tags_bytes);
-    put_length(out, length, true);
-    out[length_at..].rotate_left(tags_bytes);
-    Ok(out.len() - tags_bytes)
+    Ok(hole)
 }
 
-fn put_tagged_fields(
+fn put_one(out: &mut BytesMut, value: &impl Encodable, version: i16) -> Result<(), FrameError> {
+    value.encode(out, version).map_err(FrameError::unencodable)
+}
+
+fn put_array(
     out: &mut BytesMut,
-    response: &FetchResponse,
+    all: &[impl Encodable],
     version: i16,
+    flexible: bool,
 ) -> Result<(), FrameError> {
-    if version < 16 || response.node_endpoints.is_empty() {
-        out.put_u8(0);
-        return Ok(());
-    }
-    let mut endpoints = BytesMut::new();
-    put_length(&mut endpoints, response.node_endpoints.len(), true);
-    for endpoint in &response.node_endpoints {
-        endpoint
-            .encode(&mut endpoints, version)
-            .map_err(FrameError::unencodable)?;
-    }
-    // One field, with tag 0.
-    out.put_slice(&[1, 0]);
-    put_varint(out, endpoints.len());
-    out.put_slice(&endpoints);
+    put_length(out, all.len(), flexible);
+    all.iter().try_for_each(|it| put_one(out, it, version))
+}
+
+fn put_tagged(
+    out: &mut BytesMut,
+    tag: u8,
+    put_value: impl FnOnce(&mut BytesMut) -> Result<(), FrameError>,
+) -> Result<(), FrameError> {
+    let mut value = BytesMut::new();
+    put_value(&mut value)?;
+    out.put_u8(tag);
+    put_varint(out, value.len());
+    out.put_slice(&value);
     Ok(())
 }

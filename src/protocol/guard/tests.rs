@@ -201,19 +201,15 @@ fn a_fetch_response_with_its_holes_filled_is_the_ordinary_encoding() {
             let mut body = BytesMut::new();
             generator.structure(FetchResponse::FIELDS, &mut body);
             let mut response = FetchResponse::decode(&mut body, version).unwrap();
+            let topics = response.responses.iter_mut();
+            let mut ranges = Vec::from_iter(topics.flat_map(|it| &mut it.partitions).map(|data| {
+                data.snapshot_id = Default::default();
+                data.aborted_transactions.take_if(|_| generator.rng.bool());
+                data.records.get_or_insert_default().clone()
+            }));
             let mut expected = BytesMut::from("earlier");
             encode_response(&mut expected, 9, version, &response).unwrap();
 
-            let partitions = response
-                .responses
-                .iter_mut()
-                .flat_map(|t| &mut t.partitions);
-            let mut ranges: Vec<Bytes> = partitions
-                .map(|partition| match generator.rng.bool() {
-                    true => partition.records.replace(Bytes::new()).unwrap(),
-                    false => Bytes::new(),
-                })
-                .collect();
             let mut out = BytesMut::from("earlier");
             let lengths = ranges.iter().map(Bytes::len);
             let holes = encode_fetch_response(&mut out, 9, version, &response, lengths).unwrap();

@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use kafka_protocol::messages::fetch_response::{FetchableTopicResponse, PartitionData};
 use kafka_protocol::messages::{ApiKey, FetchRequest, FetchResponse};
 
@@ -217,8 +216,7 @@ fn fill(
         }
         let mut data = PartitionData::default()
             .with_partition_index(index)
-            .with_high_watermark(-1)
-            .with_records(Some(Bytes::new()));
+            .with_high_watermark(-1);
         let mut range = None;
         match result {
             Ok(read) => range = read.into_wire(&mut data, isolation_level),
