@@ -4,9 +4,9 @@
 
 use std::fs::{self, File};
 use std::io::{self, IoSlice};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use bytes::{Buf, Bytes, BytesMut};
@@ -28,6 +28,8 @@ const ASSUMED_CACHED_MS: i64 = 1000;
 /// With more files than this waiting to be closed, closes and opens go to one thread, in order. Opens
 /// could otherwise outrun the closes, and reach the limit on open files.
 const MAX_PENDING_CLOSES: u32 = 16;
+/// Index files are smaller than this, and a search opens them for one read.
+const MAX_INLINE_CLOSE_BYTES: u64 = 4 << 20;
 
 static PENDING_CLOSES: AtomicU32 = AtomicU32::new(0);
 
@@ -49,6 +51,8 @@ struct OpenFile {
     buffered: Option<SharedFile>,
     tail: Arc<FileTail>,
     honours_reservations: OnceLock<bool>,
+    /// Whether it existed, and has only been read. Closing any other file can start write-back.
+    is_unchanged: AtomicBool,
     syncs_in_flight: AtomicU32,
     /// Counted on an isolated disk only.
     writes_in_flight: AtomicU32,
@@ -66,6 +70,9 @@ impl Drop for OpenFile {
         if let Some(threads) = &self.disk.0 {
             return threads.detach(move || drop(file));
         }
+        if *self.is_unchanged.get_mut() && file.as_ref().is_some_and(closes_at_once) {
+            return;
+        }
         let kind = match PENDING_CLOSES.fetch_add(1, Ordering::Relaxed) < MAX_PENDING_CLOSES {
             true => WorkerKind::Delete,
             false => WorkerKind::General,
@@ -75,6 +82,11 @@ impl Drop for OpenFile {
             PENDING_CLOSES.fetch_sub(1, Ordering::Relaxed);
         });
     }
+}
+
+/// Whether the file still has a name, and is small enough in case it is just losing that.
+fn closes_at_once(file: &File) -> bool {
+    (file.metadata()).is_ok_and(|it| it.nlink() > 0 && it.len() <= MAX_INLINE_CLOSE_BYTES)
 }
 
 impl RingDisk {
@@ -203,7 +215,9 @@ async fn open(
         && PENDING_CLOSES.load(Ordering::Relaxed) < MAX_PENDING_CLOSES
         && let Some(opened) = open_cached(path)
     {
-        return Ok(SharedFile::new(disk, opened?, false, None));
+        let file = SharedFile::new(disk, opened?, false, None);
+        file.0.is_unchanged.store(true, Ordering::Relaxed);
+        return Ok(file);
     }
     let (path, replace) = (path.to_owned(), mode == OpenMode::Replace);
     let mut options = File::options();
@@ -254,6 +268,7 @@ impl SharedFile {
             buffered,
             tail: Arc::default(),
             honours_reservations: OnceLock::new(),
+            is_unchanged: AtomicBool::new(false),
             syncs_in_flight: AtomicU32::new(0),
             writes_in_flight: AtomicU32::new(0),
             unsynced_bytes: AtomicU64::new(0),
@@ -276,6 +291,7 @@ impl SharedFile {
     }
 
     async fn changing<T>(&self, change: impl Future<Output = T>) -> T {
+        self.0.is_unchanged.store(false, Ordering::Relaxed);
         if self.threads().is_none() {
             return change.await;
         }
@@ -288,6 +304,7 @@ impl SharedFile {
 
     fn note_write(&self, position: u64, size_bytes: u64) {
         let synced_by = &self.0.buffered.as_ref().unwrap_or(self).0;
+        synced_by.is_unchanged.store(false, Ordering::Relaxed);
         (synced_by.unsynced_bytes).fetch_add(size_bytes, Ordering::Relaxed);
         if self.0.is_direct {
             return synced_by.cached_from.store(u64::MAX, Ordering::Relaxed);
