@@ -20,9 +20,19 @@ pub struct Signal {
 
 impl Signal {
     /// Wakes every task that waits.
+    #[inline]
     pub fn notify(&self) {
         self.generation.set(self.generation.get() + 1);
-        self.wakers.take().into_iter().for_each(Waker::wake);
+        // A waker may use this signal, so none runs while the list is borrowed.
+        let waiting = self.wakers.borrow().len();
+        match waiting {
+            0 => {}
+            1 => {
+                let only = self.wakers.borrow_mut().swap_remove(0);
+                only.wake();
+            }
+            _ => self.wakers.take().into_iter().for_each(Waker::wake),
+        }
     }
 
     /// Completes at the first `notify` after this call.

@@ -71,7 +71,7 @@ pub(super) struct SeenMarker {
     pub timestamp_ms: i64,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq)]
 pub(super) struct Producer {
     pub epoch: i16,
     pub next_sequence: i32,
@@ -86,6 +86,17 @@ pub(super) struct Producer {
     /// The first offset of its open transaction.
     pub transaction_start: Option<Offset>,
     pub search: Option<Box<OriginalSearch>>,
+}
+
+/// Each append makes a copy to roll back to, and `SmallVec::clone` goes element by element.
+impl Clone for Producer {
+    fn clone(&self) -> Self {
+        Self {
+            batches: SmallVec::from_slice(&self.batches),
+            search: self.search.clone(),
+            ..*self
+        }
+    }
 }
 
 impl Producer {

@@ -33,6 +33,7 @@ const UNKNOWN_TAG_BYTES: usize = 512;
 /// A name is hashed, copied or stored once for each element listed under it. Past this length, which
 /// no valid topic name reaches, each of those elements is charged for it.
 const FREE_NAME_BYTES: usize = 255;
+const ERROR_CODE_BYTES: usize = size_of::<i16>();
 
 /// A message whose schema the guard knows.
 pub trait Guarded: Decodable + Message {
@@ -177,8 +178,15 @@ impl<'a> Scanner<'a> {
 
     fn structure(&mut self, fields: &[FieldSchema]) -> Result<(), ScanError> {
         for field in fields {
-            if field.tag.is_none() && field.is_in(self.version) {
-                self.field(field)?;
+            match field.kind {
+                _ if field.tag.is_some() || !field.is_in(self.version) => {}
+                // Most fields are of this kind, and need no call.
+                FieldType::Fixed(bytes)
+                    if bytes != ERROR_CODE_BYTES && bytes <= self.rest.len() =>
+                {
+                    self.rest = &self.rest[bytes..];
+                }
+                _ => self.field(field)?,
             }
         }
         if !self.flexible {
@@ -225,7 +233,7 @@ impl<'a> Scanner<'a> {
             FieldType::String => self.string_length()?,
             FieldType::Bytes => self.length(4)?,
             FieldType::Struct(fields) => return self.structure(fields),
-            FieldType::Array(element) => return self.array(element),
+            FieldType::Array(element, inline_bytes) => return self.array(element, *inline_bytes),
             FieldType::Nullable(inner) => match self.take(1)? {
                 [1] => return self.value(inner),
                 _ => 0,
@@ -234,10 +242,10 @@ impl<'a> Scanner<'a> {
         self.take(skipped_bytes).map(drop)
     }
 
-    fn array(&mut self, element: &FieldType) -> Result<(), ScanError> {
+    fn array(&mut self, element: &FieldType, inline_bytes: usize) -> Result<(), ScanError> {
         let count = self.length(4)?;
         if count > 0 {
-            let each_bytes = element.inline_bytes().max(self.element_min_bytes) + self.name_bytes;
+            let each_bytes = inline_bytes.max(self.element_min_bytes) + self.name_bytes;
             self.charge(count * each_bytes)?;
         }
         let name_bytes = self.name_bytes;

@@ -160,7 +160,7 @@ impl Generator {
                 self.length(length, matches!(kind, FieldType::String), out);
                 out.extend((0..length).map(|_| self.rng.alphanumeric() as u8));
             }
-            FieldType::Array(element) => {
+            FieldType::Array(element, _) => {
                 let count = self.rng.usize(min_length..4);
                 self.length(count, false, out);
                 (0..count).for_each(|_| self.value(element, out, 0));

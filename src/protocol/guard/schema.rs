@@ -35,14 +35,15 @@ pub(super) enum FieldType {
     Fixed(usize),
     String,
     Bytes,
-    Array(&'static FieldType),
+    /// With the element's [`FieldType::inline_bytes`].
+    Array(&'static FieldType, usize),
     Struct(&'static [FieldSchema]),
     Nullable(&'static FieldType),
 }
 
 impl FieldType {
     /// An upper bound on the size of the decoded value, without its heap allocations.
-    pub(super) fn inline_bytes(&self) -> usize {
+    pub(super) const fn inline_bytes(&self) -> usize {
         // Every structure has a map of unknown tags. It may also have padding, and an id that
         // only a later version uses.
         const STRUCT_OVERHEAD_BYTES: usize = 48;
@@ -50,12 +51,17 @@ impl FieldType {
             Self::Bool => 1,
             Self::Fixed(bytes) => *bytes,
             Self::String | Self::Bytes => size_of::<bytes::Bytes>(),
-            Self::Array(_) => size_of::<Vec<u8>>(),
+            Self::Array(..) => size_of::<Vec<u8>>(),
             Self::Nullable(inner) => inner.inline_bytes(),
-            Self::Struct(fields) => fields
-                .iter()
-                .fold(STRUCT_OVERHEAD_BYTES, |sum, f| sum + f.kind.inline_bytes()),
+            Self::Struct([]) => STRUCT_OVERHEAD_BYTES,
+            Self::Struct([first, rest @ ..]) => {
+                first.kind.inline_bytes() + Self::Struct(rest).inline_bytes()
+            }
         }
+    }
+
+    pub(super) const fn array_of(element: &'static Self) -> Self {
+        Self::Array(element, element.inline_bytes())
     }
 }
 
@@ -77,14 +83,14 @@ macro_rules! schemas {
     (@tag) => { None };
     (@tag $tag:literal) => { Some($tag) };
     (@versions) => { u32::MAX };
-    (@versions $versions:pat) => {{
+    (@versions $versions:pat) => { const {
         let (mut bits, mut version) = (0, 0);
         while version < u32::BITS {
             bits |= (matches!(version, $versions) as u32) << version;
             version += 1;
         }
         bits
-    }};
+    } };
     (@kind bool) => { super::FieldType::Bool };
     (@kind i8) => { super::FieldType::Fixed(1) };
     (@kind i16) => { super::FieldType::Fixed(2) };
@@ -95,7 +101,7 @@ macro_rules! schemas {
     (@kind uuid) => { super::FieldType::Fixed(16) };
     (@kind string) => { super::FieldType::String };
     (@kind bytes) => { super::FieldType::Bytes };
-    (@kind [$element:tt]) => { super::FieldType::Array(&schemas!(@kind $element)) };
+    (@kind [$element:tt]) => { const { super::FieldType::array_of(&schemas!(@kind $element)) } };
     (@kind ($inner:tt)) => { super::FieldType::Nullable(&schemas!(@kind $inner)) };
     (@kind { $($fields:tt)* }) => { super::FieldType::Struct(schemas!(@fields $($fields)*)) };
 }

@@ -402,7 +402,7 @@ impl<D: Disk> LogState<D> {
             next = header.last_offset() + 1;
             pending.size_bytes += header.size_bytes() as u64;
             pending.batches.reserve(left);
-            pending.batches.extend(queue.next());
+            (pending.batches).push(queue.next().expect("it was peeked at"));
         }
         pending
     }

@@ -24,6 +24,9 @@ const OFFSET_KEY: i16 = 1;
 const GROUP_KEY: i16 = 2;
 /// The newest value version of both offsets and classic groups.
 const NEWEST_VERSION: i16 = 4;
+/// Records are cut from a buffer of this size, until it may have no room for an offset's record.
+const BUFFER_BYTES: usize = 2048;
+const MIN_SPARE_BYTES: usize = 128;
 
 /// One change to one group. A value of `None` is a tombstone.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -85,6 +88,9 @@ impl GroupRecord {
     /// The key and value are cut from `buffer`, so that a write's records share one allocation.
     pub fn encode(&self, group: &str, buffer: &mut BytesMut) -> Result<EncodedRecord, FormatError> {
         buffer.clear();
+        if buffer.capacity() < MIN_SPARE_BYTES {
+            buffer.reserve(BUFFER_BYTES);
+        }
         let (key_bytes, has_value) = match self {
             Self::Offset {
                 topic,

@@ -8,7 +8,6 @@ mod transactional;
 
 use std::pin::Pin;
 use std::rc::Rc;
-use std::time::Instant;
 
 use kafka_protocol::protocol::StrBytes;
 use smallvec::SmallVec;
@@ -52,7 +51,7 @@ pub async fn begin(
     connection: &ClientConnection,
     header: RawRequest,
 ) -> Result<PendingProduce, FrameError> {
-    let began = Instant::now();
+    let began = runtime::turn_began();
     let (shard, authorizer) = (&connection.shard, connection.authorizer());
     let max_bytes = shard.memory.budget.largest_request_bytes;
     let (mut request, decoded_bytes) = ProduceBody::decode(&header, max_bytes)?;
