@@ -3,10 +3,9 @@
 //! If this fails, directories in use no longer open. Mend the code, never the files.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use hayase::protocol::ErrorCode::UnstableOffsetCommit;
-use kafka_protocol::messages::alter_client_quotas_request::{EntityData, EntryData, OpData};
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::offset_commit_request::*;
 use kafka_protocol::messages::*;
@@ -18,7 +17,7 @@ use crate::transactions::producer::{Producer, TOPIC, V1, V2, committed};
 pub const KEPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats/1");
 const LONGEST_MS: &str = "2147483647";
 /// Nothing is looked at for its age while a test runs, so the date does not matter.
-const TIMELESS: &[(&str, &str)] = &[
+pub const TIMELESS: &[(&str, &str)] = &[
     ("offsets.retention.check.interval.ms", LONGEST_MS),
     (
         "transaction.abort.timed.out.transaction.cleanup.interval.ms",
@@ -30,6 +29,7 @@ const TIMELESS: &[(&str, &str)] = &[
     ),
     ("group.consumer.session.timeout.ms", LONGEST_MS),
 ];
+pub const SEGMENT_BYTES: u32 = 7_770_599;
 const WORDS: [(&str, Option<&str>); 3] = [("a", Some("one")), ("b", None), ("c", Some("three"))];
 
 pub fn copy(from: &Path, to: &Path) {
@@ -54,16 +54,42 @@ fn beat(epoch: i32) -> ConsumerGroupHeartbeatRequest {
         subscribed_topic_names: Some(vec![topic_name(TOPIC)]))
 }
 
-/// Run it with `HAYASE_TEST_FORMAT_DIR` set to a directory that does not exist.
-#[test]
-#[ignore = "writes the directory of a new format"]
-fn write_a_directory() {
+/// Where to write a directory of a new format.
+pub fn new_directory() -> PathBuf {
     let target = std::env::var_os("HAYASE_TEST_FORMAT_DIR").expect("HAYASE_TEST_FORMAT_DIR");
     assert!(
         !Path::new(&target).exists(),
         "a released directory is never written again"
     );
+    target.into()
+}
+
+pub fn set_quota(admin: &mut Client, entity: (&str, Option<&str>), key: &str, value: f64) {
+    let request = alter_quotas(&[entity], &[(key, Some(value))]);
+    assert_eq!(errors(&admin.call(1, &request)), []);
+}
+
+/// Run it with `HAYASE_TEST_FORMAT_DIR` set to a directory that does not exist.
+#[test]
+#[ignore = "writes the directory of a new format"]
+fn write_a_directory() {
+    let target = new_directory();
     let mut secured = Secured::start(TIMELESS);
+    write_topics(&mut secured);
+    // Enough changes for a snapshot, which has all of the above. What follows is in the log's tail.
+    let metadata = secured.broker.data_dir().join("hayase.metadata");
+    for value in 7_770_000..=SEGMENT_BYTES {
+        (secured.admin).set_topic_config("words", "segment.bytes", Some(&value.to_string()));
+    }
+    wait_until("a snapshot", || {
+        !String::from_utf8_lossy(&fs::read(&metadata).unwrap()).contains("7770000")
+    });
+    write_groups_and_transactions(&mut secured);
+    secured.broker.stop();
+    copy(secured.broker.data_dir(), &target);
+}
+
+pub fn write_topics(secured: &mut Secured) {
     secured.allow(Read, topic("words"));
     let admin = &mut secured.admin;
     admin.set_broker_config(1, "log.retention.ms", Some("-1"));
@@ -77,24 +103,12 @@ fn write_a_directory() {
     admin.append("words", 0, batch(&["deleted"]));
     admin.append("words", 0, keyed_batch(&WORDS));
     admin.delete_records("words", 1).unwrap();
-    let quota = |admin: &mut Client, entity_type, name: Option<&str>, value| {
-        let entry = message!(EntryData;
-            entity: vec![message!(EntityData; entity_type: text(entity_type), entity_name: name.map(text))],
-            ops: vec![message!(OpData; key: text("consumer_byte_rate"), value: value)]);
-        let request = message!(AlterClientQuotasRequest; entries: vec![entry]);
-        assert_eq!(errors(&admin.call(1, &request)), []);
-    };
-    quota(admin, "user", Some("ann"), 7e6);
+    set_quota(admin, ("user", Some("ann")), "consumer_byte_rate", 7e6);
+}
 
-    // Enough changes for a snapshot, which has all of the above. What follows is in the log's tail.
-    let metadata = secured.broker.data_dir().join("hayase.metadata");
-    for value in 7_770_000..7_770_600 {
-        admin.set_topic_config("words", "segment.bytes", Some(&value.to_string()));
-    }
-    wait_until("a snapshot", || {
-        !String::from_utf8_lossy(&fs::read(&metadata).unwrap()).contains("7770000")
-    });
-    quota(admin, "client-id", None, 9e6);
+pub fn write_groups_and_transactions(secured: &mut Secured) {
+    let admin = &mut secured.admin;
+    set_quota(admin, ("client-id", None), "consumer_byte_rate", 9e6);
     assert_eq!(
         errors(&admin.call(0, &set_password("bob", "his password"))),
         []
@@ -145,8 +159,6 @@ fn write_a_directory() {
             .with_permission_type(2),
     );
     secured.allow(All, group("*"));
-    secured.broker.stop();
-    copy(secured.broker.data_dir(), Path::new(&target));
 }
 
 #[test]
@@ -172,29 +184,36 @@ fn open_and_find_everything(prepare: fn(&Path)) {
     copy(Path::new(KEPT), broker.data_dir());
     prepare(broker.data_dir());
     broker.start_again();
-    let admin = &mut log_in(&broker, "admin", ADMIN_PASSWORD).unwrap();
-    find_coordinators(admin);
-    find_topics(admin);
-    find_users(&broker, admin);
-    find_groups(admin);
-    find_transactions(admin);
+    find_everything(&broker, &[]);
     let identity = fs::read_to_string(broker.data_dir().join("hayase.properties")).unwrap();
     assert!(identity.starts_with("format.version=2\n"), "{identity}");
 }
 
-fn find_topics(admin: &mut Client) {
+/// `more_topics` are those that a later format's directory has besides, with one partition each.
+pub fn find_everything(broker: &Broker, more_topics: &[&str]) {
+    let admin = &mut log_in(broker, "admin", ADMIN_PASSWORD).unwrap();
+    find_coordinators(admin);
+    find_topics(admin, more_topics);
+    find_users(broker, admin);
+    find_groups(admin);
+    find_transactions(admin);
+}
+
+fn find_topics(admin: &mut Client, more: &[&str]) {
     let topics = admin
         .call(12, &message!(MetadataRequest; topics: None))
         .topics;
     let topics = topics
         .iter()
         .map(|it| (it.name.as_ref().unwrap().as_str(), it.partitions.len()));
-    let expected = [
+    let mut expected = vec![
         ("__consumer_offsets", 1),
         ("__transaction_state", 1),
         (TOPIC, 2),
         ("words", 1),
     ];
+    expected.extend(more.iter().map(|name| (*name, 1)));
+    expected.sort_unstable();
     assert_eq!(Vec::from_iter(topics), expected);
     let keys = ["max.message.bytes", "retention.ms", "segment.bytes"].map(text);
     let words = message!(DescribeConfigsResource;
@@ -254,7 +273,10 @@ fn find_users(broker: &Broker, admin: &mut Client) {
         .call(1, &DescribeClientQuotasRequest::default())
         .entries
         .unwrap();
-    let quotas = entries.iter().map(|it| {
+    let of_clients = entries
+        .iter()
+        .filter(|it| &*it.entity[0].entity_type != "ip");
+    let quotas = of_clients.map(|it| {
         let (entity, quota) = (&it.entity[0], &it.values[0]);
         assert_eq!(&*quota.key, "consumer_byte_rate");
         (

@@ -15,7 +15,7 @@ const METADATA_LOG: &str = "__cluster_metadata-0";
 const FIRST_SEGMENT: &str = "00000000000000000000.log";
 
 /// A lone broker's settings, in a form that Kafka would accept.
-const LONE: &str = "listeners=PLAINTEXT://127.0.0.1:1,CONTROLLER://127.0.0.1:2\n\
+pub const LONE: &str = "listeners=PLAINTEXT://127.0.0.1:1,CONTROLLER://127.0.0.1:2\n\
                     controller.listener.names=CONTROLLER";
 
 const VOTERS: &str = "controller.quorum.voters=1@127.0.0.1:1,2@127.0.0.1:2,3@127.0.0.1:3";
@@ -33,7 +33,7 @@ fn command(broker: &Broker, settings: &str, arguments: &str) -> Command {
 }
 
 #[track_caller]
-fn migrate(broker: &Broker, settings: &str, arguments: &str) -> String {
+pub fn migrate(broker: &Broker, settings: &str, arguments: &str) -> String {
     let output = command(broker, settings, arguments).output().unwrap();
     assert!(
         output.status.success(),
@@ -59,7 +59,7 @@ fn assert_refused(broker: &Broker, settings: &str, direction: &str, message: &st
 }
 
 /// Empty files are not opened, since closing `.lock` would release this process's lock on it.
-fn files_in(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+pub fn files_in(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     let mut files = BTreeMap::new();
     for path in fs::read_dir(dir)
         .unwrap()

@@ -63,7 +63,13 @@ impl Secured {
     pub fn start(settings: &[(&str, &str)]) -> Self {
         let first_user = format!("admin:{ADMIN_PASSWORD}");
         let first_user = [("bootstrap.user", first_user.as_str())];
-        let broker = Broker::start_with(&[SECURED, &first_user, settings].concat());
+        Self::of(Broker::start_with(
+            &[SECURED, &first_user, settings].concat(),
+        ))
+    }
+
+    /// Adds `ann` to a running broker that has `admin`.
+    pub fn of(broker: Broker) -> Self {
         let mut admin = log_in(&broker, "admin", ADMIN_PASSWORD).unwrap();
         assert_eq!(
             errors(&admin.call(0, &set_password("ann", ANN_PASSWORD))),
