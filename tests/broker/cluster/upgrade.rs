@@ -1,5 +1,6 @@
 //! Upgrades a cluster from the last release, one node at a time, under load. `ci/upgrade` runs this.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 
@@ -29,6 +30,24 @@ fn write_rows(bootstrap: &str, rows: &AtomicI64, is_done: &AtomicBool) {
     }
 }
 
+const NEW_GROUP: &str = "group alter workers --config share.auto.offset.reset=earliest";
+
+/// Group settings and share groups need records that the last release cannot read.
+fn use_new_features(shell: &Shell) {
+    wait_until("the controller to allow the new records", || {
+        shell.command(NEW_GROUP).output().unwrap().status.success()
+    });
+    let taken = shell.ok(&format!(
+        "consume {TOPIC} --share --group workers -n 60 --format %p:%o=%v"
+    ));
+    let taken = BTreeSet::from_iter(taken.lines());
+    assert_eq!(taken.len(), 60);
+    for line in taken {
+        let (position, value) = line.split_once('=').unwrap();
+        assert!(position.ends_with(&format!(":{value}")), "{line}");
+    }
+}
+
 #[test]
 #[ignore = "needs a build of the last release"]
 fn a_rolling_upgrade_under_load_loses_nothing() {
@@ -53,10 +72,19 @@ fn a_rolling_upgrade_under_load_loses_nothing() {
                 2 => cluster.kill(id),
                 _ => cluster.stop(id),
             }
-            cluster.node_mut(id).set_binary(None);
+            let node = cluster.node_mut(id);
+            node.set_binary(None);
+            node.set("share.coordinator.state.topic.num.partitions", 1);
             cluster.start_node(id);
             cluster.wait_for_whole_isrs();
             wait_for_writes();
+            if id < 3 {
+                Shell(cluster.node(id).address().to_string()).fails(
+                    NEW_GROUP,
+                    1,
+                    "every node upgraded",
+                );
+            }
             // Old nodes must cope with a new one that replays its journal.
             cluster.kill(id);
             cluster.start_node(id);
@@ -64,6 +92,8 @@ fn a_rolling_upgrade_under_load_loses_nothing() {
             cluster.wait_for_whole_isrs();
             wait_for_writes();
         }
+        use_new_features(&Shell(bootstrap.clone()));
+        wait_for_writes();
         is_done.store(true, Relaxed);
     });
     let expected = Vec::from_iter((0..rows.into_inner()).map(|row| row.to_string()));
