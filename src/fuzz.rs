@@ -8,10 +8,11 @@ pub use crate::protocol::FRAMES;
 pub use crate::protocol::batch::fuzz::BATCHES;
 pub use crate::quorum::fuzz::METADATA;
 pub use crate::security::fuzz::{CREDENTIALS, SASL};
+pub use crate::tools::fuzz::VALUES;
 
 use crate::coordinator::{group, share, transaction};
 use crate::fuzz_input::{Stored, byte, piece, selected};
-use crate::storage;
+use crate::{remote, storage};
 
 /// Everything that is read back from a partition. The first byte selects the parser.
 pub const RECOVERY: Target = Target {
@@ -33,6 +34,16 @@ pub const RECOVERY: Target = Target {
             share::fuzz::seeds(),
         ])
     },
+    max_heap_bytes: 32 << 20,
+};
+
+/// Everything that is read back from a remote store. The first byte selects the parser.
+pub const REMOTE: Target = Target {
+    run: |mut input| match byte(&mut input) % 2 {
+        0 => remote::fuzz::restore(input),
+        _ => storage::fuzz::read_chunk(input),
+    },
+    seeds: || selected([remote::fuzz::seeds(), storage::fuzz::chunk_seeds()]),
     max_heap_bytes: 32 << 20,
 };
 
@@ -83,7 +94,9 @@ mod tests {
         kraft: KRAFT,
         metadata: METADATA,
         recovery: RECOVERY,
+        remote: REMOTE,
         sasl: SASL,
         settings: SETTINGS,
+        values: VALUES,
     }
 }

@@ -14,7 +14,6 @@
 // A smaller build uses only part of the modules that it shares. The default build finds dead code.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
-#[cfg(not(fuzzing))]
 pub mod client;
 mod escape;
 
@@ -80,12 +79,12 @@ internal! {
 #[cfg(all(feature = "cli", not(fuzzing)))]
 internal! {
     mod load;
-    mod tools;
 }
 
 #[cfg(feature = "cli")]
 internal! {
     mod migrate;
+    mod tools;
 }
 
 // Never compiled. rustfmt does not expand macros, and would skip a module that is not also here.

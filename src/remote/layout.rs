@@ -11,7 +11,7 @@ use crate::metadata::{RemoteSegment, SegmentName};
 use crate::protocol::crc::crc32c;
 use crate::protocol::{Offset, PartitionId, TopicId};
 
-const DESCRIPTION: &str = "partition.json";
+pub(super) const DESCRIPTION: &str = "partition.json";
 
 pub(super) fn topic_folder(name: &str, id: TopicId) -> String {
     format!("{name}/{id}")

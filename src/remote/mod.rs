@@ -5,6 +5,8 @@
 
 #[cfg(not(fuzzing))]
 mod bucket;
+#[cfg(feature = "unstable-internals")]
+pub(crate) mod fuzz;
 mod layout;
 mod manifest;
 mod restore;

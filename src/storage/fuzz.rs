@@ -308,6 +308,46 @@ pub fn mutation_seeds() -> Vec<Vec<u8>> {
     seeds
 }
 
+/// A byte that says whether checksums are forged, a piece with a `.txnindex`, and a remote segment's
+/// batches.
+pub fn read_chunk(mut input: &[u8]) -> bool {
+    let (flags, aborted) = (byte(&mut input), piece(&mut input));
+    let aborted = aborted.chunks(AbortedTxn::BYTES).map(AbortedTxn::parse);
+    let Some(aborted) = aborted.collect::<Option<Vec<_>>>() else {
+        return false;
+    };
+    let (name, mut bytes) = ("chunk.log", input.to_vec());
+    if flags & FORGE != 0 {
+        forge(name, &mut bytes);
+    }
+    block_on(async {
+        let disk = disk_with(&Files::from([(name.into(), bytes.clone())])).await;
+        let path = Path::new(DIR).join(name);
+        let file = disk.open(&path, OpenMode::Existing).await.unwrap();
+        let topic = (TopicId(Uuid::from_u128(7)), Arc::default());
+        let extent = (bytes.len() as u64, Offset(0)..Offset(1000));
+        let Ok(log) = Log::of_chunk((disk, file, path), topic, extent, &aborted).await else {
+            return false;
+        };
+        let _ = log.offset_for_time(NOW_MS + 2, log.log_end()).await;
+        let _ = log.largest_timestamp(log.log_end()).await;
+        serve(&log).await.is_some_and(|served| {
+            let is_stored = |batch: &Vec<u8>| bytes.windows(batch.len()).any(|it| it == batch);
+            assert!(served.batches.values().all(is_stored));
+            assert!(served.aborted.values().all(|it| aborted.contains(it)));
+            !served.batches.is_empty()
+        })
+    })
+}
+
+pub fn chunk_seeds() -> Vec<Vec<u8>> {
+    let served = &ORIGINALS[0].served;
+    let aborted = Vec::from_iter(served.aborted.values().flat_map(AbortedTxn::encode));
+    let batches = Vec::from_iter(served.batches.values().take(8).flatten().copied());
+    let seed = |flags| [&[flags], &pieces([&aborted[..]])[..], &batches].concat();
+    vec![seed(0), seed(FORGE)]
+}
+
 /// The files that opening a log does not read: the broker's checkpoints, and Kafka's snapshots.
 pub fn read_standalone_files(input: &[u8]) -> bool {
     let is_snapshot = parse_snapshot(&encode_checksummed(SNAPSHOT_VERSION, |out| {

@@ -3,6 +3,8 @@
 //! nothing.
 
 pub mod filter;
+#[cfg(feature = "unstable-internals")]
+pub(crate) mod fuzz;
 pub(crate) mod health;
 pub mod lag;
 pub mod names;

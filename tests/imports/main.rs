@@ -41,12 +41,12 @@ const LAYERS: &[Layer] = &[
     ("broker", "runtime protocol security config storage metadata remote quorum partition server http"),
     ("migrate", "fuzz_input runtime protocol security config storage metadata quorum"),
     ("client", "escape protocol security config"),
-    ("tools", "runtime::timer protocol coordinator::group client"),
+    ("tools", "fuzz_input runtime::timer protocol coordinator::group client"),
     ("console", "runtime::timer protocol security client tools"),
     ("load", "escape table runtime protocol config client tools"),
     ("cli", "escape table log_levels runtime protocol security config storage metadata quorum coordinator \
              partition broker migrate client tools console load"),
-    ("fuzz", "fuzz_input protocol security config storage quorum coordinator migrate"),
+    ("fuzz", "fuzz_input protocol security config storage remote quorum coordinator migrate tools"),
 ];
 
 fn source() -> Tree {

@@ -1,0 +1,3 @@
+#![no_main]
+
+hayase_fuzz::target!(REMOTE);
