@@ -41,12 +41,13 @@ class Copier:
         self.name, self.partition, self.bootstrap, self.home = name, partition, bootstrap, home
         self.inputs: list[str] = []
         self.size, self.runs, self.commits, self.total = SIZE, 0, 0, 0
+        self.timeout_ms = TRANSACTION_TIMEOUT_MS
         self.current: Transcript | None = None
 
     def command(self) -> list[object]:
         if self.name == "librdkafka":
             route = [INPUT, self.partition, OUTPUT, PARTITIONS]
-            limits = [self.size, TRANSACTION_TIMEOUT_MS]
+            limits = [self.size, self.timeout_ms]
             return [*LIBRDKAFKA, "copy", self.bootstrap, self.name, *route, *limits]
         options = {
             "broker-list": self.bootstrap,
@@ -56,7 +57,7 @@ class Copier:
             "input-partition": self.partition,
             "output-topic": OUTPUT,
             "transaction-size": self.size,
-            "transaction-timeout": TRANSACTION_TIMEOUT_MS,
+            "transaction-timeout": self.timeout_ms,
         }
         tool = java("org.apache.kafka.tools.TransactionalMessageCopier")
         flags = [f"--{key}={value}" for key, value in options.items()]
@@ -230,6 +231,8 @@ class CarelessPipeline(Pipeline):
     def finish(self) -> None:
         super().finish()
         copier = self.copiers[1]
+        # Or on a slow machine its coordinator would abort it before the brokers stop.
+        copier.timeout_ms = 600_000
         self.feed(copier)
         self.is_copying = True
         self.catch(copier, END_TXN)
