@@ -9,6 +9,7 @@ use hayase::client::{Producer, ProducerConfig, ProducerRecord};
 use crate::support::*;
 
 const TOPIC: &str = "orders";
+const GROUP_RESOURCE: i8 = 32;
 const PARTITIONS: i64 = 6;
 /// Only a bound: the upgrade ends long before.
 const MAX_ROWS: i64 = 200_000;
@@ -30,13 +31,26 @@ fn write_rows(bootstrap: &str, rows: &AtomicI64, is_done: &AtomicBool) {
     }
 }
 
-const NEW_GROUP: &str = "group alter workers --config share.auto.offset.reset=earliest";
+/// Stops the writer also when the test fails, since the scope waits for it.
+struct SetOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+fn set_up_group(cluster: &Cluster, id: i32) -> Result<(), String> {
+    let (key, value) = ("share.auto.offset.reset", Some("earliest"));
+    (cluster.client(id)).try_set_config(GROUP_RESOURCE, "workers", key, value)
+}
 
 /// Group settings and share groups need records that the last release cannot read.
-fn use_new_features(shell: &Shell) {
-    wait_until("the controller to allow the new records", || {
-        shell.command(NEW_GROUP).output().unwrap().status.success()
+fn use_new_features(cluster: &Cluster) {
+    wait_until("every node to allow the new records", || {
+        (cluster.ids().into_iter()).all(|id| set_up_group(cluster, id).is_ok())
     });
+    let shell = Shell(cluster.bootstrap());
     let taken = shell.ok(&format!(
         "consume {TOPIC} --share --group workers -n 60 --format %p:%o=%v"
     ));
@@ -61,6 +75,7 @@ fn a_rolling_upgrade_under_load_loses_nothing() {
     let (bootstrap, rows, is_done) = (cluster.bootstrap(), AtomicI64::new(0), false.into());
     std::thread::scope(|scope| {
         scope.spawn(|| write_rows(&bootstrap, &rows, &is_done));
+        let _done = SetOnDrop(&is_done);
         let wait_for_writes = || {
             let target = rows.load(Relaxed) + 100;
             wait_until("more writes", || rows.load(Relaxed) >= target);
@@ -79,11 +94,8 @@ fn a_rolling_upgrade_under_load_loses_nothing() {
             cluster.wait_for_whole_isrs();
             wait_for_writes();
             if id < 3 {
-                Shell(cluster.node(id).address().to_string()).fails(
-                    NEW_GROUP,
-                    1,
-                    "every node upgraded",
-                );
+                let refusal = set_up_group(&cluster, id).unwrap_err();
+                assert!(refusal.contains("every node upgraded"), "{refusal}");
             }
             // Old nodes must cope with a new one that replays its journal.
             cluster.kill(id);
@@ -92,9 +104,8 @@ fn a_rolling_upgrade_under_load_loses_nothing() {
             cluster.wait_for_whole_isrs();
             wait_for_writes();
         }
-        use_new_features(&Shell(bootstrap.clone()));
+        use_new_features(&cluster);
         wait_for_writes();
-        is_done.store(true, Relaxed);
     });
     let expected = Vec::from_iter((0..rows.into_inner()).map(|row| row.to_string()));
     for partition in 0..PARTITIONS as i32 {
