@@ -74,11 +74,12 @@ async fn search<E: Environment>(
             .segments_from(next)
             .take_while(|it| it.name.from.max(next) < local_start);
         for segment in segments.filter(|it| it.newest_ms >= least_ms) {
-            let index = wait_for(partition, || download::index(partition, segment)).await?;
+            let index = wait_for(partition, || download::index(partition, segment));
+            let index = Box::pin(index).await?;
             for chunk in &index.manifest.chunks {
                 let from = chunk.offsets.start.max(next);
                 if chunk.newest_ms >= least_ms && from < chunk.offsets.end.min(local_start) {
-                    let log = log_at(partition, local, from).await?;
+                    let log = Box::pin(log_at(partition, local, from)).await?;
                     if !Rc::ptr_eq(&log, local) && visit(&log).await? {
                         return Ok(());
                     }

@@ -147,8 +147,9 @@ async fn look_up(
         },
         EARLIEST_PENDING_UPLOAD if !partition.config().is_tiered => None,
         EARLIEST_PENDING_UPLOAD => at(partition.remote_log().end.max(log.log_start())),
-        LARGEST_TIMESTAMP => largest_timestamp(&partition, &log, latest?).await?,
-        _ => offset_for_time(&partition, &log, timestamp, end).await?,
+        // These futures are large, and every look-up's is moved several times.
+        LARGEST_TIMESTAMP => Box::pin(largest_timestamp(&partition, &log, latest?)).await?,
+        _ => Box::pin(offset_for_time(&partition, &log, timestamp, end)).await?,
     };
     if found.is_none() && timestamp >= 0 {
         latest?;
