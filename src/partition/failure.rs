@@ -41,6 +41,17 @@ pub(super) fn is_only_copy<E: Environment>(partition: &Partition<E>) -> bool {
     (state.replicas.iter()).all(|&node| node == own || !is_copy(node))
 }
 
+/// For a replica that stopped leading when it reported a loss: whether an unclean election has since
+/// chosen it. A new registration of this broker also makes an only replica the leader, since it may have
+/// been repaired. That election is not meant for this process.
+pub(super) fn is_elected_despite_loss<E: Environment>(partition: &Partition<E>) -> bool {
+    let context = &partition.context;
+    let (image, own) = (context.image(), context.node_id());
+    partition.is_leader()
+        && (image.partition(partition.id)).is_some_and(|(_, state)| state.leader == Some(own))
+        && (image.broker(own)).is_some_and(|it| it.epoch() == context.env.broker_epoch())
+}
+
 pub(super) fn describe<E: Environment>(partition: &Partition<E>, loss: Loss) -> ReplicaFailure {
     ReplicaFailure {
         partition: partition.id,

@@ -5,7 +5,8 @@
 //! decides which of the two folders counts after a crash.
 //!
 //! A replica in an offline directory cannot be copied. It starts empty elsewhere once it is known to
-//! be dispensable, and fetches the log from its leader.
+//! be dispensable, and fetches the log from its leader. If the directory is gone for good, an unclean
+//! election has it start empty too.
 
 use std::cell::Cell;
 use std::future::pending;
@@ -69,13 +70,18 @@ pub(super) async fn leave_dir<E: Environment>(partition: &Partition<E>, may_dele
 }
 
 /// Returns when the replica's directory is back, the replica has left it, or is stopping.
-pub(super) async fn wait_for_dir<E: Environment>(partition: &Partition<E>) {
+/// `is_reported_lost` says that the controller knows the directory to be gone for good.
+pub(super) async fn wait_for_dir<E: Environment>(partition: &Partition<E>, is_reported_lost: bool) {
     let (context, dir) = (&partition.context, partition.dir());
     while let Some(since_ms) = dir.offline_since_ms().filter(|_| !partition.is_stopping()) {
         let due_ms = since_ms.saturating_add(context.config.broker.log_dir_failure_timeout_ms);
         let wait_ms = Some(due_ms - context.env.steady_ms());
         let wait_ms = wait_ms.filter(|ms| *ms > 0 && !partition.has_lost_its_dir());
         let has_other_dir = context.dirs.iter().any(LogDir::is_online);
+        if is_reported_lost && has_other_dir && failure::is_elected_despite_loss(partition) {
+            error!("by an unclean election, {partition} has lost all that was in {dir}");
+            return leave_dir(partition, false).await;
+        }
         if wait_ms.is_none() && has_other_dir && give_up_log(partition).await {
             warn!("{partition} is rebuilt from its leader, since {dir} is offline");
             context.env.record(ReplicaEvent::RebuildStarted);

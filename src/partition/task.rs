@@ -129,20 +129,21 @@ impl<E: Environment> ReplicaTask<E> {
                 Box::pin(self.go_offline(loss)).await;
                 continue;
             }
+            let mut is_reported_lost = false;
             if !std::mem::replace(&mut has_reported, true) {
-                let loss = if partition.has_lost_its_dir() {
-                    Loss::Whole
-                } else {
-                    loss
-                };
-                self.report(loss).await;
+                match partition.has_lost_its_dir() {
+                    true => {
+                        is_reported_lost = self.report(Loss::Whole).await && !partition.is_leader()
+                    }
+                    false => _ = self.report(loss).await,
+                }
             }
             partition.set_lifecycle(Lifecycle::Offline(None));
             let is_placed = partition.location.dir.get().is_some();
             if is_placed && has_no_log && partition.context.has_several_dirs() {
                 Box::pin(relocate::leave_dir(partition, true)).await;
             } else if is_placed && !partition.dir().is_online() {
-                Box::pin(relocate::wait_for_dir(partition)).await;
+                Box::pin(relocate::wait_for_dir(partition, is_reported_lost)).await;
                 continue;
             }
             let stopped = partition.wait_for_stop_request();
@@ -200,7 +201,7 @@ impl<E: Environment> ReplicaTask<E> {
                 return;
             }
             // The outage has cut that short, and the log must not be opened as it is.
-            relocate::wait_for_dir(partition).await;
+            relocate::wait_for_dir(partition, false).await;
             if partition.is_stopping() || partition.location.dir.get().is_none() {
                 return;
             }

@@ -198,6 +198,34 @@ fn a_missing_directory_is_never_taken_for_an_empty_one() {
 }
 
 #[test]
+fn an_unclean_election_gives_up_the_only_copy_on_a_replaced_disk() {
+    let (_root, a, b) = two_dirs();
+    let mut broker = Broker::builder().data_dir(list(&[&a, &b])).start();
+    let client = &mut broker.client();
+    client.create_topic("t", 2);
+    let lost = partition_in(client, 1);
+    assert_eq!(write(client, lost, "lost"), Ok(0));
+    broker.stop();
+    fs::remove_dir_all(&b).unwrap();
+    fs::create_dir(&b).unwrap();
+    fs::write(b.join("hayase.new"), "").unwrap();
+    broker.start_again();
+    let client = &mut broker.client();
+    assert_eq!(write(client, lost, "no"), Err(KafkaStorageError));
+
+    // An election does nothing until the broker has reported the loss.
+    let elect = ["cluster", "elect", "--unclean", "--execute", "-b"];
+    let address = broker.address().to_string();
+    wait_until("a write", || {
+        hayase().args(elect).arg(&address).output().unwrap();
+        write(client, lost, "new").is_ok()
+    });
+    broker.stop();
+    broker.start_again();
+    assert_eq!(broker.client().read_values("t", lost), ["new"]);
+}
+
+#[test]
 fn the_only_copy_on_a_replaced_disk_stays_offline_until_it_is_given_up() {
     let (_root, a, b) = two_dirs();
     let mut broker = Broker::builder().data_dir(list(&[&a, &b])).start();

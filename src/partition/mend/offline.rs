@@ -150,17 +150,6 @@ impl<E: Environment> OfflineLog<'_, E> {
         stopped.or(self.partition.env().sleep(duration)).await;
     }
 
-    /// A new registration of this broker also makes an only replica the leader, since it may have been
-    /// repaired. That election is not meant for this process.
-    fn is_elected_uncleanly(&self) -> bool {
-        let (partition, context) = (self.partition, &self.partition.context);
-        let (image, own) = (context.image(), context.node_id());
-        self.is_reported
-            && partition.is_leader()
-            && (image.partition(partition.id)).is_some_and(|(_, state)| state.leader == Some(own))
-            && (image.broker(own)).is_some_and(|it| it.epoch() == context.env.broker_epoch())
-    }
-
     fn may_fetch_anew(&self) -> bool {
         !self.partition.is_in_isr_or_elr() && self.partition.has_in_sync_peer()
     }
@@ -174,7 +163,7 @@ impl<E: Environment> OfflineLog<'_, E> {
     ) {
         let partition = self.partition;
         while self.may_go_on() {
-            let result = if self.is_elected_uncleanly() {
+            let result = if self.is_reported && failure::is_elected_despite_loss(partition) {
                 self.accept_loss().await.map_err(|error| error.to_string())
             } else if self.may_fetch_anew() {
                 match plan.as_ref().filter(|it| it.lacks_only_its_tail()) {
