@@ -8,7 +8,7 @@ use serde_json::json;
 use super::moves::{apply, cancel_all, parse_rate, refuse_while_moving};
 use super::plan::Plan;
 use crate::cli::output::{Output, Stop, counted, json};
-use crate::client::Admin;
+use crate::client::{Admin, ConfigResource};
 use crate::config::{AUTO_REBALANCE, Edit};
 use crate::metadata::balance::Goals;
 use crate::tools::names::find_topic;
@@ -105,6 +105,16 @@ fn set_automatic(
     out: &mut Output,
     as_json: bool,
 ) -> Result<(), Stop> {
+    // Kafka would store the setting, and ignore it. It lists such a one without its value.
+    if let Some(broker) = admin.cluster()?.brokers.first() {
+        let settings = admin.config(ConfigResource::Broker(broker.id))?;
+        if !(settings.iter()).any(|it| it.name == AUTO_REBALANCE && it.value.is_some()) {
+            let problem = format!("broker {} has no automatic rebalancing", broker.id);
+            return Err(Stop::Failed(format!(
+                "{problem}: it needs a Hayase cluster"
+            )));
+        }
+    }
     admin.edit_cluster_config(AUTO_REBALANCE, &Edit::Set(is_on.to_string()))?;
     if as_json {
         return Ok(json(out, &json!({ "automatic": is_on }))?);
