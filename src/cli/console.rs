@@ -86,7 +86,7 @@ fn parse_mechanism(text: &str) -> Result<Mechanism, String> {
 }
 
 fn parse_interval(text: &str) -> Result<Duration, String> {
-    let time = humantime::parse_duration(text).ok();
+    let time = crate::tools::values::parse_duration(text).ok();
     (time.filter(|time| (MIN_INTERVAL..=MAX_INTERVAL).contains(time)))
         .ok_or_else(|| "expected a time from 100ms to 24h, such as 10s".to_owned())
 }

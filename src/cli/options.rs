@@ -33,7 +33,7 @@ pub(super) struct ConnectionArgs {
     )]
     profile: Option<String>,
     /// How long to wait for a broker [default: 30s]
-    #[arg(long, global = true, value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, global = true, value_name = "TIME", value_parser = crate::tools::values::parse_duration)]
     timeout: Option<Duration>,
 }
 

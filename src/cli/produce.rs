@@ -63,7 +63,7 @@ pub(super) struct Args {
     #[arg(long, default_value = "all", allow_negative_numbers = true)]
     acks: Acks,
     /// How long a batch waits for more lines [default: 5ms, or 100ms if the input is a file]
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = crate::tools::values::parse_duration)]
     linger: Option<Duration>,
     #[command(flatten)]
     cluster: ConnectionArgs,

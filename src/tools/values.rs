@@ -80,6 +80,12 @@ fn refuse_capital_m(text: &str) -> Result<(), String> {
     }
 }
 
+/// A length of time, such as `500ms` or `2m`.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    refuse_capital_m(text)?;
+    humantime::parse_duration(text).map_err(|_| "expected a time such as 500ms, 10s or 2m".into())
+}
+
 fn calendar_time_ms(text: &str) -> Option<i64> {
     // `%Y` would also take the 01 of 01-02-26 for a year.
     text.get(..4)?.parse::<u16>().ok()?;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::tools::values::parse_size;
+use crate::tools::values::{parse_duration, parse_size};
 
 /// A number of bytes, such as `100`, `16KiB` or `1.5GiB`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -72,10 +72,10 @@ impl FromStr for TimeSpan {
 
     fn from_str(text: &str) -> Result<Self, String> {
         const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
-        match humantime::parse_duration(text) {
+        match parse_duration(text) {
             Ok(time) if time <= YEAR => Ok(Self(time)),
             Ok(_) => Err(format!("`{text}` is longer than a year")),
-            Err(_) => Err(format!("`{text}` is not a time such as 500ms, 10s or 2m")),
+            Err(why) => Err(format!("`{text}` is not a time: {why}")),
         }
     }
 }

@@ -141,7 +141,7 @@ fn a_topic_is_trimmed_only_on_request_and_shows_its_size() {
         "looks like a timestamp",
     );
     shell.fails("topic trim t --before 2999-01-01 --execute", 1, "future");
-    shell.fails("topic trim t --before 15M --execute", 2, "expected start");
+    shell.fails("topic trim t --before 15M --execute", 2, "ambiguous");
     shell.ok("topic trim t --before 1d --execute");
     assert_eq!([0, 1].map(|it| client.start_offset("t", it)), [0, 0]);
     shell.ok("topic trim t -p 1 --before 3 --execute");

@@ -75,6 +75,7 @@ fn lines_go_in_and_come_out_from_any_position() {
     shell.fails("consume words --from 5", 1, "offset out of range");
     shell.fails("consume words -e --from 5", 1, "offset out of range");
     shell.fails("consume words --from 15M", 2, "m for minutes, or months");
+    shell.fails("consume words --timeout 15M", 2, "m for minutes, or months");
     shell.fails("consume words -p 1", 1, "no such partition");
     shell.fails("consume missing", 1, "unknown topic");
 }
