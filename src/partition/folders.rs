@@ -116,7 +116,7 @@ pub(super) async fn release<E: Environment>(
         Err(error) => return Err(error),
         Ok(()) if delete => remove_in_background(env, dir, new_path),
         Ok(()) => {
-            warn!("the metadata does not know the folder {name} in {dir}; it is kept as {new_name}")
+            warn!("the folder {name} in {dir} is no current replica; it is kept as {new_name}")
         }
     }
     disk.sync_dir(data_dir).await
