@@ -145,7 +145,9 @@ impl Observer {
         if log.log_end() < mirror.end() {
             sim.progress.note(Step::RecordsLostInCrash);
         }
-        mirror.truncate(if mirror.is_damaged {
+        // An empty log may have been restarted at a later offset, by a plan that its opening applied.
+        let is_empty = log.log_start() == log.log_end();
+        mirror.truncate(if mirror.is_damaged && !is_empty {
             log.log_end()
         } else {
             Offset(0)
