@@ -62,6 +62,11 @@ impl Slots {
         self.changed.push(position);
     }
 
+    fn change_all(&mut self) {
+        self.changed
+            .extend((0..self.bytes.len()).step_by(SLOT_BYTES));
+    }
+
     /// The runs of bytes to write, with their positions.
     fn take_changes(&mut self) -> Vec<(usize, Bytes)> {
         self.changed.sort_unstable();
@@ -156,11 +161,15 @@ impl<D: Disk> SyncedOffsets<D> {
         self.sync().await;
     }
 
+    /// After a failed write or fsync, it writes the slots again, which makes another sync due.
     pub async fn sync(&self) {
         self.needs_sync.set(false);
         if let Some((file, _)) = self.file.get() {
-            warn_of_failure(file.sync_data().await.at(|| self.data_dir.path(&self.name)));
+            let synced = file.sync_data().await.at(|| self.data_dir.path(&self.name));
+            // Linux marks the pages clean, and would lose them when it evicts them.
+            warn_of_failure(synced.inspect_err(|_| self.slots.borrow_mut().change_all()));
         }
+        self.write_changes().await;
     }
 
     /// Keeps the previous run's slots, since a full disk may have kept them out of the checkpoint.
@@ -218,5 +227,35 @@ impl<D: Disk> PreviousSyncedOffsets<D> {
             self.data_dir.remove(name).await?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_lite::future::block_on;
+
+    use super::*;
+    use crate::storage::sim::SimDisk;
+
+    #[test]
+    fn a_slot_outlasts_a_failed_write_and_a_failed_fsync() {
+        for (writes, syncs) in [(1.0, 0.0), (0.0, 1.0)] {
+            let (disk, root) = (SimDisk::new(0), Path::new("/"));
+            let (topic, index) = (TopicId(Uuid::from_u128(7)), 0);
+            let (id, synced) = (
+                PartitionId { topic, index },
+                SyncedOffsets::new(disk.clone(), root, 0),
+            );
+            block_on(synced.record(id, Offset(1)));
+            disk.faults().writes = writes;
+            block_on(synced.record(id, Offset(2)));
+            disk.faults().syncs = syncs;
+            block_on(synced.sync());
+            *disk.faults() = Default::default();
+            (0..2).for_each(|_| block_on(synced.sync()));
+            disk.cut_power();
+            let found = block_on(PreviousSyncedOffsets::read(disk, root)).unwrap();
+            assert_eq!(found.offsets.get(&id), Some(&Offset(2)));
+        }
     }
 }
