@@ -110,7 +110,9 @@ impl QuorumState {
             return false;
         };
         let status = self.peers.fetch_status(only.clone(), STATUS_TIMEOUT).await;
-        status.is_ok_and(|it| it.process_id == self.process_id) && self.is_bootstrap_server().await
+        // A call to itself can time out too.
+        let is_another_node = status.is_ok_and(|it| it.process_id != self.process_id);
+        !is_another_node && self.is_bootstrap_server().await
     }
 
     async fn found_from_import(&self, member: &LocalMember, nodes: &[&NodeStatus]) -> String {
