@@ -40,10 +40,15 @@ impl UncleanRecoveries {
         awaited.all(has_reported).then_some(best.0)
     }
 
+    /// Whether the replica has reported a lost log since the partition last had a leader.
+    pub fn is_lost(&self, change: &PartitionChange<'_>, node: NodeId) -> bool {
+        (self.0.get(&change.id())).is_some_and(|it| it.is_lost(change.image, node))
+    }
+
     pub fn forget_finished(&mut self, image: &ClusterImage) {
         self.0.retain(|&id, _| {
             let partition = image.partition(id);
-            partition.is_some_and(|(_, state)| state.needs_recovery())
+            partition.is_some_and(|(_, state)| state.leader.is_none())
         });
     }
 }
@@ -159,7 +164,7 @@ impl Controller {
         })
     }
 
-    /// Also records a lost log in the recovery, so that an unclean election prefers other replicas.
+    /// Also records a lost log of a leaderless partition, so that an unclean election prefers other replicas.
     pub(super) fn report_failure(
         &mut self,
         draft: &mut Draft,
@@ -170,7 +175,7 @@ impl Controller {
         let id = failure.partition;
         draft.fail_replica(node, failure)?;
         let state = draft.image.partition(id);
-        if failure.is_lost && state.is_some_and(|(_, state)| state.needs_recovery()) {
+        if failure.is_lost && state.is_some_and(|(_, state)| state.leader.is_none()) {
             let recovery = self.recoveries.0.entry(id).or_default();
             recovery.lost.insert(node, broker_epoch);
         }
@@ -188,7 +193,7 @@ impl Controller {
             let best = recovery.and_then(|it| it.best(change, |node, _| image.is_active(node)));
             let likeliest_first = old.last_known_elr.iter().chain(&old.replicas).copied();
             let live = likeliest_first.filter(|&node| image.is_active(node));
-            let is_lost = |node: &NodeId| recovery.is_some_and(|it| it.is_lost(image, *node));
+            let is_lost = |node: &NodeId| self.recoveries.is_lost(change, *node);
             let winner = best
                 .map(|(node, _)| node)
                 .or_else(|| live.min_by_key(is_lost))

@@ -47,6 +47,7 @@ impl Controller {
             true => self.recoveries.best_once_reported(change, usable),
             false => usable.min_by_key(|node| {
                 (
+                    self.recoveries.is_lost(change, *node),
                     !state.last_known_elr.contains(node),
                     state.adding.contains(node),
                 )

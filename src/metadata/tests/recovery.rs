@@ -159,6 +159,19 @@ fn an_unclean_election_prefers_a_replica_that_is_not_known_to_be_damaged() {
 }
 
 #[test]
+fn an_unclean_election_passes_over_a_lost_log_while_the_elr_is_down() {
+    let mut cluster = Cluster::with_partition();
+    cluster.expire_sessions(&[3]);
+    cluster.expire_sessions(&[2]);
+    cluster.fail(1, true);
+    cluster.resume(3);
+    cluster.pass(100_000);
+    cluster.assert_isr_and_elrs(&[], &[2], &[]);
+    cluster.elect(Election::Unclean).unwrap();
+    assert_eq!(cluster.leader(), Some(3));
+}
+
+#[test]
 fn a_wiped_or_lost_log_is_not_waited_for() {
     let mut wiped = crashed();
     wiped.expire_sessions(&[2]);
