@@ -242,7 +242,8 @@ fn a_server_of_another_protocol_is_an_error_and_the_next_is_tried() {
     let mock = Mock::start(1);
     let mut admin = Admin::connect(format!("{web}, {}", mock.address())).unwrap();
     assert_eq!(admin.cluster().unwrap().brokers.len(), 3);
-    assert_eq!(admin.groups().unwrap_err().kind(), ErrorKind::Unsupported);
+    let refusal = admin.topic_config("any").unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::Unsupported);
     server.join().unwrap();
 }
 
